@@ -1,0 +1,146 @@
+"""Deterministic automata that read a path from the logits backward.
+
+Each is lazy: a state exists once a sweep has reached it. None is the dead state.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pathalg.graph.nodes import Component, Logits, Source, Step
+from pathalg.paths.notation import Held, Name, Pattern, Word
+
+State = Any  # hashable, and private to the automaton that made it
+Symbol = Any  # likewise: all that the automaton needs to know about a step or a source
+
+Reader = Step | Logits
+Edge = tuple[Source | Component, Reader]
+
+
+class Automaton(Protocol):
+    @property
+    def start(self) -> State: ...
+
+    def symbol(self, item: Source | Step, held: Held) -> Hashable: ...
+
+    def move(self, state: State, step: Symbol) -> State | None: ...
+
+    def accepts(self, state: State, source: Symbol) -> bool: ...
+
+    def names(self) -> Iterator[Name]: ...
+
+
+class PatternAutomaton:
+    """A state is (the words that may come next, the `through` clauses met, the heads seen).
+
+    Bit i of the first is word i counted from the end; one more bit says that all words are used.
+    """
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        self.words = pattern.words[::-1]
+        self.optional = _bits(word.optional for word in self.words)
+        self.repeats = _bits(word.repeats for word in self.words)
+        self.done = 1 << len(self.words)
+        self.all_met = (1 << len(pattern.through)) - 1
+        self.start = (self._past_optional(1), 0, 0)
+
+    def names(self) -> Iterator[Name]:
+        return self.pattern.names()
+
+    def symbol(self, item: Source | Step, held: Held) -> Hashable:
+        def matching(words: tuple[Word, ...]) -> int:
+            return _bits(word.matches(item, held) for word in words)
+
+        if matching(self.pattern.avoiding):
+            return None
+        counts = self.pattern.order is not None and isinstance(item, Step) and item.is_head
+        return matching(self.words), matching(self.pattern.through), counts
+
+    def move(self, state: State, step: Symbol) -> State | None:
+        if step is None:
+            return None
+        words, order = self._advance(state[0], step[0]), state[2] + step[2]
+        if not words or (self.pattern.order and order > self.pattern.order[1]):
+            return None
+        return words, state[1] | step[1], order
+
+    def accepts(self, state: State, source: Symbol) -> bool:
+        if source is None or state[1] | source[1] != self.all_met:
+            return False
+        low, high = self.pattern.order or (0, 0)
+        # The words match all of the path, or all but its source.
+        return bool((state[0] | self._advance(state[0], source[0])) & self.done and low <= state[2] <= high)
+
+    def _advance(self, words: int, matching: int) -> int:
+        taken = words & matching
+        return self._past_optional(taken << 1 | taken & self.repeats)
+
+    def _past_optional(self, words: int) -> int:
+        # Adding a set bit to a run of optional words carries through the run, and one past it.
+        return words | (self.optional + (words & self.optional)) ^ self.optional
+
+
+@dataclass(frozen=True)
+class Combination:
+    """A union, intersection or difference. A state lists the parts still alive, with their states."""
+
+    operator: str
+    parts: tuple[Automaton, ...]
+
+    @property
+    def start(self) -> State:
+        return tuple((i, part.start) for i, part in enumerate(self.parts))
+
+    def names(self) -> Iterator[Name]:
+        for part in self.parts:
+            yield from part.names()
+
+    def symbol(self, item: Source | Step, held: Held) -> Hashable:
+        return tuple(part.symbol(item, held) for part in self.parts)
+
+    def move(self, state: State, step: Symbol) -> State | None:
+        alive = tuple((i, moved) for i, s in state if (moved := self.parts[i].move(s, step[i])) is not None)
+        if not alive or (self.operator == "&" and len(alive) < len(self.parts)):
+            return None
+        return None if self.operator == "-" and alive[0][0] != 0 else alive
+
+    def accepts(self, state: State, source: Symbol) -> bool:
+        accepting = [i for i, s in state if self.parts[i].accepts(s, source[i])]
+        if self.operator == "-":
+            return accepting == [0]
+        return len(accepting) == len(self.parts) if self.operator == "&" else bool(accepting)
+
+
+def combine(operator: str, first: Automaton, *others: Automaton) -> Combination:
+    """Chains such as a | b | c stay flat, however long."""
+    if isinstance(first, Combination) and first.operator == operator:
+        return Combination(operator, (*first.parts, *others))
+    return Combination(operator, (first, *others))
+
+
+@dataclass(frozen=True)
+class EdgeAutomaton:
+    """The paths that use only the given edges. A state is the reader that was entered last."""
+
+    senders: Mapping[Reader, frozenset[Source | Component]]
+
+    @property
+    def start(self) -> State:
+        return Logits()
+
+    def names(self) -> Iterator[Name]:
+        return iter(())
+
+    def symbol(self, item: Source | Step, held: Held) -> Hashable:
+        return item
+
+    def move(self, state: State, step: Symbol) -> State | None:
+        return step if step.node in self.senders.get(state, ()) and step in self.senders else None
+
+    def accepts(self, state: State, source: Symbol) -> bool:
+        return source in self.senders.get(state, ())
+
+
+def _bits(flags: Iterator[bool]) -> int:
+    return sum(flag << i for i, flag in enumerate(flags))
