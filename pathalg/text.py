@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from decimal import Decimal
 
+MAX_TOKENS_SHOWN = 200
+
 
 def visible(text: str) -> str:
     """Spell out whatever a terminal or a picture would hide or obey."""
@@ -14,7 +16,13 @@ def quoted(token: str) -> str:
 
 
 def token_line(tokens: Iterable[str]) -> str:
-    return "  ".join(f"{i}:{quoted(token)}" for i, token in enumerate(tokens))
+    """Numbered tokens, with no-break spaces inside the quotes. A long prompt loses its middle."""
+    words = [f"{i}:{unbroken(quoted(token))}" for i, token in enumerate(tokens)]
+    return " ".join(words if len(words) <= MAX_TOKENS_SHOWN else [*words[:16], "…", *words[-48:]])
+
+
+def unbroken(text: str) -> str:
+    return text.replace(" ", "\xa0")
 
 
 def magnitude(count: int) -> str:

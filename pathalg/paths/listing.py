@@ -26,13 +26,24 @@ class Listing:
                 if cell.skip != DEAD:
                     self.skips[n][cell.skip].append(above)
                     self.ahead[n - 1][cell.skip] |= self.ahead[n][above]
-                for i, (step, below) in enumerate(zip(self.graph.stages[n].steps, cell.steps, strict=True)):
+                for i, below in enumerate(cell.steps):
                     if below != DEAD:
                         self.steps[n][i, below].append(above)
+                        step = self.graph.stages[n].steps[i // lattice.n_classes]
                         self.ahead[n - 1][below] |= self.ahead[n][above] << step.is_head
 
+    def orders(self) -> list[int]:
+        """The numbers of heads that the paths have."""
+        starts = [
+            bits
+            for cells, ahead in zip(self.lattice.cells, self.ahead, strict=True)
+            for cell, bits in zip(cells, ahead, strict=True)
+            if any(cell.sources)
+        ]
+        return [k for k in range(self.graph.shape.n_layers + 1) if any(bits >> k & 1 for bits in starts)]
+
     def __iter__(self) -> Iterator[Path]:
-        for order in range(self.graph.shape.n_layers + 1):
+        for order in self.orders():
             yield from self._walk(0, set(), (), order)
 
     def _walk(self, first: int, alive: Alive, taken: tuple[Step, ...], heads_left: int) -> Iterator[Path]:

@@ -1,0 +1,132 @@
+"""A layer's heads, or its MLP, as linear maps: what every rule turns a run into.
+
+    stream --norm--> normed --project--> --mix--> z --write--> stream
+
+Streams are [n, batch, pos, d_model] and z is [n, batch, pos, unit, d_unit]. Only `mix` moves anything
+between positions. Each `_back` is a transpose.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from pathalg.graph.nodes import Component, Mlp
+from pathalg.numeric.forward import MlpPass, Pass
+from pathalg.numeric.norm import NormMap, affine
+from pathalg.numeric.secants import ACTIVATIONS, secant
+
+ALL = slice(None)
+
+
+class Block(ABC):
+    ports: tuple[str, ...]
+    nodes: tuple[Component, ...]
+
+    def __init__(self, done: Pass, x: Tensor, start: int) -> None:
+        """The maps cover the positions from `start` on: before it, two runs do not differ."""
+        self.index = done.index
+        self.norm = NormMap.at(done.layer.norm, x[:, :, start:])
+        self.out_norm = NormMap.at(done.layer.out_norm, done.branch[:, :, start:])
+
+    @abstractmethod
+    def project(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor: ...
+
+    @abstractmethod
+    def mix(self, projected: Tensor, port: str, units: slice = ALL) -> Tensor: ...
+
+    @abstractmethod
+    def step_back(self, gz: Tensor, port: str, units: slice = ALL) -> Tensor: ...
+
+    @abstractmethod
+    def write(self, z: Tensor, units: slice = ALL) -> Tensor: ...
+
+    @abstractmethod
+    def write_back(self, g: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def constant(self) -> Tensor:
+        """What the block writes when the stream is zero, under a one-prompt rule."""
+
+    def step(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor:
+        return self.mix(self.project(normed, port, units), port, units)
+
+    def port_and_unit(self, step: int) -> tuple[str, slice]:
+        """Of the block's step with this number. Steps run over units, and within each over ports."""
+        unit, port = divmod(step, len(self.ports))
+        return self.ports[port], slice(unit, unit + 1)
+
+    # The `_each` forms give every unit a stream of its own, as edges need. With one unit they add nothing.
+
+    def step_each(self, normed: Tensor, port: str) -> Tensor:
+        """[unit, batch, pos, d_model] -> z, with n = 1"""
+        return self.step(normed, port)
+
+    def step_back_each(self, gz: Tensor, port: str) -> Tensor:
+        """gz, with n = 1 -> [unit, batch, pos, d_model]"""
+        return self.step_back(gz, port)
+
+    def write_each(self, z: Tensor) -> Tensor:
+        """z -> [unit · n, batch, pos, d_model]"""
+        return self.write(z)
+
+
+def where_nonzero(g: Tensor, width: int, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Apply a position-local map to the positions of g that hold anything: most suffixes live on few.
+
+    `function` gets those vectors, and their indices into the flattened [batch, pos].
+    """
+    flat = g.flatten(0, 2)
+    used = torch.linalg.vector_norm(flat, 1, -1).nonzero()[:, 0]
+    places = used % (g.shape[1] * g.shape[2])
+    if len(used) == len(flat):
+        return function(flat, places).view(*g.shape[:3], width)
+    result = flat.new_zeros(len(flat), width).index_copy_(0, used, function(flat[used], places))
+    return result.view(*g.shape[:3], width)
+
+
+class MlpMap(Block):
+    """down(Σ slope ⊙ reader(x)), with one reader, or two for a gated MLP under `contrast`."""
+
+    ports = ("",)
+
+    def __init__(self, done: MlpPass, x: Tensor, start: int) -> None:
+        super().__init__(done, x, start)
+        self.layer, self.nodes = done.layer, (Mlp(done.index),)
+        activation, up = ACTIVATIONS[done.layer.activation], done.up[:, :, start:]
+        if done.gate is None or done.layer.gate is None:
+            # φ(0) is 0, so one run's φ(z)/z is the secant from zero.
+            other = up[1] if len(up) == 2 else torch.zeros_like(up[0])
+            self.slopes = [(done.layer.up.weight, secant(activation, up[0], other))]
+            return
+        gate = done.gate[:, :, start:]
+        self.slopes = [(done.layer.up.weight, activation(gate).mean(0))]
+        if len(gate) == 2:
+            self.slopes.append((done.layer.gate.weight, up.mean(0) * secant(activation, gate[0], gate[1])))
+
+    def project(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor:
+        first, *others = ((normed @ weight.to(normed).T).mul_(slope) for weight, slope in self.slopes)
+        return (sum(others, first) @ self.layer.down.weight.to(normed).T)[..., None, :]
+
+    def mix(self, projected: Tensor, port: str, units: slice = ALL) -> Tensor:
+        return projected
+
+    def step_back(self, gz: Tensor, port: str, units: slice = ALL) -> Tensor:
+        def back(g: Tensor, places: Tensor) -> Tensor:
+            hidden = g @ self.layer.down.weight.to(g)
+            first, *others = (s.flatten(0, 1)[places].mul_(hidden) @ weight.to(g) for weight, s in self.slopes)
+            return sum(others, first)
+
+        return where_nonzero(gz[..., 0, :], gz.shape[-1], back)
+
+    def write(self, z: Tensor, units: slice = ALL) -> Tensor:
+        return self.out_norm(z[..., 0, :])
+
+    def write_back(self, g: Tensor) -> Tensor:
+        return self.out_norm.back(g)[..., None, :]
+
+    def constant(self) -> Tensor:
+        weight, slope = self.slopes[0]
+        normed = self.norm.affine(slope.new_zeros(*slope.shape[:2], weight.shape[1]))
+        return self.out_norm.affine(affine(self.layer.down, affine(self.layer.up, normed) * slope))

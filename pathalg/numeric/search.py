@@ -1,0 +1,168 @@
+"""The search for the largest paths: from the logits backward, a stage at a time, all suffixes at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pathalg.graph.nodes import Path
+from pathalg.numeric.blocks import Block
+from pathalg.numeric.bounds import Bounds
+from pathalg.paths.lattice import DEAD
+from pathalg.progress import counter
+
+MAX_SUFFIX_STEPS = 20_000_000  # in one pass
+MAX_FOUND = 200_000
+SKIP = -1
+
+
+@dataclass(frozen=True)
+class Suffixes:
+    g: Tensor  # [n, batch, pos, d_model]
+    cells: Tensor  # [n]
+    routes: Tensor  # [n, stage]: step · slots + slot, or SKIP
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, index: Tensor) -> Suffixes:
+        return Suffixes(self.g.index_select(0, index), self.cells[index], self.routes[index])
+
+    @staticmethod
+    def join(parts: list[Suffixes]) -> Suffixes:
+        if len(parts) == 1:
+            return parts[0]
+        return Suffixes(*(torch.cat([getattr(p, name) for p in parts]) for name in ("g", "cells", "routes")))
+
+
+@dataclass(frozen=True)
+class Found:
+    values: dict[Path, float]  # largest first; positions count from the end
+    threshold: float  # no other path is larger
+    complete: bool
+
+
+class Search:
+    def __init__(self, bounds: Bounds, roots: Tensor, memory: int) -> None:
+        """`roots` [n, batch, pos, d_model] are the covectors that read the last stream."""
+        self.bounds, self.wiring, self.trace = bounds, bounds.wiring, bounds.wiring.trace
+        self.slots = self.trace.width if bounds.resolved else 1
+        self.capacity = max(4, memory // (8 * roots[0].numel() * roots.element_size()))
+        routes = self.wiring.classes.new_full((len(roots), self.wiring.top + 1), SKIP)
+        self.roots = Suffixes(roots, routes.new_zeros(len(roots)), routes)
+        # Positions that are resolved share their classes across the batch: its longest sequence has them all.
+        self.longest = max(range(len(self.wiring.classes)), key=lambda b: len(self.trace.feeds[b].ids))
+        skips = self.wiring.skips(self.wiring.top).expand(len(roots))
+        self.size = float(bounds.of_suffixes(self.wiring.top - 1, skips, roots).max())
+
+    def largest(self, k: int) -> Found:
+        """Lower the threshold until k paths lie above it, or it reaches rounding level."""
+        threshold = 0.7 * self.size / math.sqrt(k)
+        while True:
+            found = self.above(threshold, k)
+            sizes = [abs(value) for value in found.values.values()]
+            kth = sizes[-1] if len(sizes) == k else 0.0
+            if kth >= threshold or threshold <= self._floor() or not found.complete:
+                return found
+            # The number of paths above a threshold grows a little faster than the threshold falls.
+            share = sum(size >= threshold for size in sizes) / k
+            guess = min(threshold * max(0.3, 0.8 * share**0.75), float(self.missed))
+            threshold = kth if kth > 0.6 * guess else guess
+
+    def above(self, threshold: float, k: int | None = None) -> Found:
+        """Every path above the threshold. Given k, the k largest that the pass meets, above it or not."""
+        self.threshold, self.k, self.work = max(threshold, self._floor()), k, 0
+        self.values = self.roots.g.new_zeros(0)
+        self.routes = self.roots.routes.new_zeros(0, self.wiring.top + 2)  # with the source's stage last
+        self.missed = self.roots.g.new_zeros(())  # the highest threshold at which something was dropped
+        with counter("searching") as self.advance:
+            self._descend(self.wiring.top, self.roots, self.capacity)
+        order = self.values.abs().argsort(descending=True, stable=True)
+        values: dict[Path, float] = {}
+        for route, value in zip(self.routes[order].tolist(), self.values[order].tolist(), strict=True):
+            values.setdefault(self._path(route), value)
+        return Found(values, self.threshold, not self._spent())
+
+    def _floor(self) -> float:
+        info = torch.finfo(self.roots.g.dtype)
+        return max(4 * info.eps * self.size, math.sqrt(info.tiny))
+
+    def _spent(self) -> bool:
+        return self.work > MAX_SUFFIX_STEPS or len(self.values) > MAX_FOUND
+
+    def _descend(self, top: int, live: Suffixes, capacity: int) -> None:
+        """Suffixes that do not fit together go down one lot after another, each lot smaller than its parent."""
+        for n in range(top, -1, -1):
+            self.work += len(live)
+            self.advance(len(live))
+            if not len(live) or self._spent():
+                return
+            self._collect(n, live)
+            if n == 0:
+                return
+            skips = self.wiring.skips(n)[live.cells]
+            kept = self._passing(self.bounds.of_suffixes(n - 1, skips, live.g), skips)[:, 0]
+            lot = [Suffixes(live.g, skips, live.routes)[kept]]
+            for block, first, table in self.wiring.blocks(n):
+                for children in self._children(n, live, block, first, table, capacity):
+                    if sum(map(len, lot)) + len(children) > capacity:
+                        full, lot = Suffixes.join(lot), []
+                        self._descend(n - 1, full, max(4, capacity * 3 // 4))
+                    lot.append(children)
+            live = Suffixes.join(lot)
+
+    def _passing(self, bounds: Tensor, cells: Tensor) -> Tensor:
+        passing = (bounds >= self.bounds.margin * self.threshold) & (cells != DEAD)
+        self.missed = self.missed.maximum(bounds.masked_fill(passing, 0).max() / self.bounds.margin)
+        return passing.nonzero()
+
+    def _children(
+        self, n: int, live: Suffixes, block: Block, first: int, table: Tensor, capacity: int
+    ) -> Iterator[Suffixes]:
+        if not bool((table != DEAD).any()):
+            return
+        below = table[:, live.cells][:, :, self.wiring.classes[self.longest]]  # [port, n, slot, unit]
+        gz = block.write_back(live.g)
+        bounds = self.bounds.of_children(block, below, gz)
+        below = below.expand_as(bounds)
+        for picks in self._passing(bounds.permute(3, 0, 1, 2), below.permute(3, 0, 1, 2)).split(capacity):
+            if not len(picks) or self._spent():
+                return
+            unit, port, parent, slot = picks.T
+            chosen = gz[parent, :, :, unit][..., None, :]
+            if self.bounds.resolved:
+                chosen *= (torch.arange(self.slots, device=slot.device) == slot[:, None])[:, None, :, None, None]
+            step = unit * len(block.ports) + port
+            steps, counts = (t.tolist() for t in step.unique_consecutive(return_counts=True))
+            parts = zip(steps, chosen.split(counts), strict=True)
+            g = torch.cat([block.step_back(part, *block.port_and_unit(s)) for s, part in parts])
+            routes = live.routes[parent]
+            routes[:, n] = (first + step) * self.slots + slot
+            yield Suffixes(block.norm.back(g).mul_(self.trace.active), below[port, parent, slot, unit], routes)
+
+    def _collect(self, n: int, live: Suffixes) -> None:
+        """Finish each suffix with each source of stage n that its state accepts."""
+        sources = self.wiring.lattice.graph.stages[n].sources
+        for i, (source, accepted) in enumerate(zip(sources, self.wiring.accepted(n), strict=True)):
+            values = (self.trace.source_values(source, live.g) * accepted[live.cells]).sum(1) / self.trace.n_rows
+            values = values if self.bounds.resolved else values.sum(1, keepdim=True)
+            parent, slot = (values.abs() >= (self._floor() if self.k else self.threshold)).nonzero().T
+            routes = torch.cat([live.routes[parent], torch.full_like(parent[:, None], n)], 1)
+            routes[:, n] = i * self.slots + slot
+            self.values = torch.cat([self.values, values[parent, slot]])
+            self.routes = torch.cat([self.routes, routes])
+        if self.k and len(self.values) > self.k:
+            best = self.values.abs().argsort(descending=True, stable=True)[: self.k]
+            self.values, self.routes = self.values[best], self.routes[best]
+            self.threshold = max(self.threshold, abs(float(self.values[-1])))
+
+    def _path(self, route: list[int]) -> Path:
+        graph = self.wiring.lattice.graph
+        taken = [(graph.stages[n], *divmod(code, self.slots)) for n, code in enumerate(route[:-1]) if code != SKIP]
+        positions = tuple(slot - self.slots for *_, slot in taken) if self.bounds.resolved else None
+        steps = tuple(stage.steps[i] for stage, i, _ in taken[1:])
+        return Path(taken[0][0].sources[taken[0][1]], steps, graph.rule, positions)

@@ -1,0 +1,1 @@
+"""Results as plain data that prints, displays and saves itself. No torch here."""

@@ -1,0 +1,123 @@
+"""What every result shares: a table for people, and records and JSON for programs."""
+
+import csv
+import html
+import io
+import json
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pathalg import files
+from pathalg.text import number, visible
+
+SCHEMA = 1
+WIDTH = 80
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    above: Sequence[str]
+    rows: Sequence[Record]  # floats are formatted here; a column that is None throughout is left out
+    below: Sequence[str] = ()
+
+    def text(self) -> str:
+        return "\n\n".join(filter(None, [wrapped(self.above), self._grid(), wrapped(self.below)]))
+
+    def html(self) -> str:
+        def lines(texts: Sequence[str]) -> str:
+            return f"<pre>{html.escape(wrapped(texts))}</pre>" if texts else ""
+
+        def line(tag: str, texts: Sequence[str]) -> str:
+            sides = (self._side(column) for column in self._columns())
+            cells = (
+                f'<{tag} style="text-align:{side};white-space:pre">{html.escape(text)}</{tag}>'
+                for side, text in zip(sides, texts, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(line("td", cells) for cells in self._cells())
+        return f"<div>{lines(self.above)}<table>{line('th', self._columns())}{body}</table>{lines(self.below)}</div>"
+
+    def _columns(self) -> list[str]:
+        return [c for c in (self.rows[0] if self.rows else ()) if any(row[c] is not None for row in self.rows)]
+
+    def _side(self, column: str) -> Any:
+        return "right" if any(isinstance(row[column], int | float) for row in self.rows) else "left"
+
+    def _cells(self) -> list[list[str]]:
+        def cell(value: object) -> str:
+            return "" if value is None else number(value) if isinstance(value, float) else visible(str(value))
+
+        columns = self._columns()
+        return [[cell(row[column]) for column in columns] for row in self.rows]
+
+    def _grid(self) -> str:
+        from rich import console, table, text
+
+        if not self.rows:
+            return ""
+        grid = table.Table(box=None, pad_edge=False)
+        for column in self._columns():
+            side = self._side(column)
+            grid.add_column(text.Text(column), justify=side, overflow="fold", no_wrap=side == "right")
+        for cells in self._cells():
+            grid.add_row(*map(text.Text, cells))
+        page = io.StringIO()
+        console.Console(file=page, width=WIDTH, height=25, color_system=None, force_jupyter=False).print(grid)
+        return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+
+
+def wrapped(lines: Sequence[str]) -> str:
+    """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
+    folded = (textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    return "\n".join(folded).replace("\xa0", " ")
+
+
+class Result(ABC):
+    @abstractmethod
+    def records(self) -> list[Record]:
+        """One dict for each row, as `pandas.DataFrame` takes them."""
+
+    @abstractmethod
+    def _fields(self) -> Record: ...
+
+    @abstractmethod
+    def _table(self) -> Table: ...
+
+    def to_dict(self) -> Record:
+        """What the command prints with `--json`."""
+        return {"schema": SCHEMA, **self._fields()}
+
+    def save(self, file: files.PathLike) -> None:
+        """As JSON or CSV, by the ending of the name."""
+        kind = files.check_output(file, ("json", "csv"))
+        files.write(file, dumps(self.to_dict()) + "\n" if kind == "json" else _csv(self.records()))
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+
+def dumps(fields: Record) -> str:
+    return json.dumps(fields, indent=1, allow_nan=False)
+
+
+def _csv(records: list[Record]) -> str:
+    def cell(value: object) -> object:
+        """A spreadsheet would run text that begins like a formula."""
+        if value is None or isinstance(value, int | float):
+            return value
+        text = visible(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    page = io.StringIO()
+    writer = csv.writer(page, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([list(records[0])] if records else [])
+    writer.writerows(map(cell, record.values()) for record in records)
+    return page.getvalue()
