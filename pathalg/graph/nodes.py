@@ -106,7 +106,7 @@ class Path:
         return hash(str(self))
 
     def _repr_latex_(self) -> str:
-        from pathalg.symbolic.printers import latex
+        from pathalg.symbolic.printers import LATEX
         from pathalg.symbolic.terms import term
 
-        return f"${latex(term(self))}$"
+        return f"${LATEX(term(self))}$"

@@ -57,7 +57,10 @@ class AttentionMap(Block):
         return _joined(parts)
 
     def step_back(self, gz: Tensor, port: str, units: slice = ALL) -> Tensor:
-        g, weight = self._mix_back(gz, port, units), self._reader(port, units).to(gz)
+        return self.project_back(self._mix_back(gz, port, units), port, units)
+
+    def project_back(self, g: Tensor, port: str, units: slice = ALL) -> Tensor:
+        g, weight = self._place_back(g, port, units), self._reader(port, units).to(g)
         shared = len(weight) // self.layer.d_head
         if shared < g.shape[-2]:
             g = g.unflatten(-2, (shared, -1)).sum(-2)
@@ -68,7 +71,8 @@ class AttentionMap(Block):
         return self.mix(self._place(x[None], port, ALL), port)
 
     def step_back_each(self, gz: Tensor, port: str) -> Tensor:
-        return torch.einsum("bthd,mhd->hbtm", self._mix_back(gz, port, ALL)[0], head_readers(self.layer, port).to(gz))
+        g = self._place_back(self._mix_back(gz, port, ALL), port, ALL)
+        return torch.einsum("bthd,mhd->hbtm", g[0], head_readers(self.layer, port).to(g))
 
     def write_each(self, z: Tensor) -> Tensor:
         return self.out_norm(torch.einsum("nbthd,mhd->hnbtm", z, head_writers(self.layer).to(z)).flatten(0, 1))
@@ -94,8 +98,12 @@ class AttentionMap(Block):
     def _place(self, x: Tensor, port: str, units: slice) -> Tensor:
         return x if port == "v" else self.places.rotate(self.layer.rotary, self.head_norms[port].heads(units)(x))
 
+    def _place_back(self, g: Tensor, port: str, units: slice) -> Tensor:
+        if port == "v":
+            return g
+        return self.head_norms[port].heads(units).back(self.places.rotate(self.layer.rotary, g, back=True))
+
     def _mix_back(self, gz: Tensor, port: str, units: slice) -> Tensor:
-        """The transpose of `_place` and then `mix`."""
         if port == "v":
             return torch.einsum("bhqk,nbqhd->nbkhd", self.pattern[:, units], gz)
         weights, other, v, v_tilde = self._through_scores(port, units)
@@ -105,8 +113,7 @@ class AttentionMap(Block):
             level = torch.linalg.vecdot(part, v_tilde).permute(1, 3, 0, 2)[..., None]
             gu = torch.einsum("nbqhd,bkhd->bhnqk", part, v).sub_(level).mul_(weights)
             parts.append(torch.einsum(product, gu, other))
-        g = self.places.rotate(self.layer.rotary, _joined(parts), back=True)
-        return self.head_norms[port].heads(units).back(g)
+        return _joined(parts)
 
     def _reader(self, port: str, units: slice) -> Tensor:
         """A port's matrix for all heads, or for one."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pathalg.errors import PathalgError
 from pathalg.graph.layers import Attention, FeedForward, Network
 from pathalg.graph.nodes import PORTS
 from pathalg.numeric.norm import affine, normalise
@@ -140,6 +141,8 @@ def forward(
                 x, passes = finish(x, passes), []
             passes.append(mlp_pass(index, layer.mlp, x))
         x = finish(x, passes)
+    if not bool(x.square().sum(-1).isfinite().all()):
+        raise PathalgError("the forward pass overflows on this input: check the weights, or use float64")
     return x
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathalg.errors import PathalgError
 from pathalg.graph.lower import Graph
 from pathalg.graph.nodes import Source
 from pathalg.numeric.attention import AttentionMap
@@ -67,8 +66,6 @@ class Trace:
         readout = Readout(self.network, feeds, measure, tok)
         self.covector, self.constant = readout.linear(self.last)
         self.outputs = self.by_row(readout.value(self.last, capped=self.contrast))  # [row, run]
-        if not bool(self.outputs.isfinite().all() & self.last.square().sum(-1).isfinite().all()):
-            raise PathalgError("the forward pass overflows on this input: check the weights, or use float64")
 
     def by_row(self, values: Tensor) -> Tensor:
         """[n, batch] -> [row, n]"""

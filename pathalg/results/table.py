@@ -50,7 +50,9 @@ class Table:
 
     def _cells(self) -> list[list[str]]:
         def cell(value: object) -> str:
-            return "" if value is None else number(value) if isinstance(value, float) else visible(str(value))
+            if value is None or isinstance(value, float):
+                return "" if value is None else number(value)
+            return "\xa0".join(map(visible, str(value).split("\xa0")))
 
         columns = self._columns()
         return [[cell(row[column]) for column in columns] for row in self.rows]
@@ -68,12 +70,13 @@ class Table:
             grid.add_row(*map(text.Text, cells))
         page = io.StringIO()
         console.Console(file=page, width=WIDTH, height=25, color_system=None, force_jupyter=False).print(grid)
-        return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
+        return "\n".join(line.rstrip() for line in page.getvalue().replace("\xa0", " ").splitlines())
 
 
 def wrapped(lines: Sequence[str]) -> str:
     """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
-    folded = (textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    safe = ("\xa0".join(map(visible, line.split("\xa0"))) for line in lines)
+    folded = (textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in safe)
     return "\n".join(folded).replace("\xa0", " ")
 
 

@@ -1,0 +1,1 @@
+"""The paper's methods, on any loaded model. Matrices here act on rows, as in TransformerLens: x @ W."""

@@ -1,0 +1,92 @@
+"""A matrix kept as the product of two thin ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathalg.errors import PathalgError
+from pathalg.results.table import Record, Result, Table
+from pathalg.text import number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FactoredMatrix(Result):
+    """left @ right, which is never multiplied out unless you ask for `dense()`."""
+
+    left: Tensor  # [rows, inner]
+    right: Tensor  # [inner, columns]
+    _about: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), self.right.shape[1]
+
+    @property
+    def T(self) -> FactoredMatrix:
+        return FactoredMatrix(self.right.T, self.left.T)
+
+    def dense(self) -> Tensor:
+        return self.left @ self.right
+
+    def __matmul__(self, other: FactoredMatrix | Tensor) -> Any:
+        """Factored again, through the thinner middle. With a vector it is a vector."""
+        if len(other.left if isinstance(other, FactoredMatrix) else other) != self.shape[1]:
+            raise PathalgError(f"cannot multiply shapes {self.shape} and {tuple(other.shape)}: transpose one")
+        if isinstance(other, Tensor):
+            return FactoredMatrix(self.left, self.right @ other) if other.ndim > 1 else self.left @ (self.right @ other)
+        core = self.right @ other.left
+        if core.shape[0] <= core.shape[1]:
+            return FactoredMatrix(self.left, core @ other.right)
+        return FactoredMatrix(self.left @ core, other.right)
+
+    def __rmatmul__(self, other: Tensor) -> Any:
+        return self.T @ other if other.ndim == 1 else (self.T @ other.T).T
+
+    def __getitem__(self, index: Any) -> Any:
+        """Rows, or rows and columns, each picked on its own. A whole number gives a tensor."""
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        left, right = self.left[rows], self.right[:, columns]
+        return FactoredMatrix(left, right) if left.ndim == right.ndim == 2 else left @ right
+
+    def svd(self) -> tuple[Tensor, Tensor, Tensor]:
+        """U, S and Vh, as torch.linalg.svd gives them, through the small core."""
+        (q_left, r_left), (q_right, r_right) = torch.linalg.qr(self.left), torch.linalg.qr(self.right.T)
+        u, s, vh = torch.linalg.svd(r_left @ r_right.T, full_matrices=False)
+        return q_left @ u, s, vh @ q_right.T
+
+    def eigenvalues(self) -> Tensor:
+        """All but those that the thin middle forces to zero: λ(AB) = λ(BA)."""
+        if self.shape[0] != self.shape[1]:
+            raise PathalgError(f"a matrix of shape {self.shape} has no eigenvalues: use svd()")
+        values: Tensor = torch.linalg.eigvals(self.right @ self.left if len(self.right) < len(self.left) else self.dense())
+        return values
+
+    def norm(self) -> float:
+        """Frobenius: ‖AB‖² = Tr(AᵀA · BBᵀ)."""
+        return float(((self.left.T @ self.left) * (self.right @ self.right.T)).sum().clamp(min=0).sqrt())
+
+    def records(self) -> list[Record]:
+        return [{"index": i, "singular_value": s} for i, s in enumerate(self.svd()[1].tolist())]
+
+    def _fields(self) -> Record:
+        score = float(positivity(self.eigenvalues())) if self.shape[0] == self.shape[1] else None
+        figures = {"shape": list(self.shape), "norm": self.norm(), "eigenvalue_score": score}
+        return {"notes": list(self._about), **figures, "singular_values": self.svd()[1].tolist()}
+
+    def _table(self) -> Table:
+        fields = self._fields()
+        size = f"{self.shape[0]:,} by {self.shape[1]:,}, of rank at most {len(fields['singular_values'])}"
+        below = [f"Frobenius norm {number(fields['norm'], '')}"]
+        if fields["eigenvalue_score"] is not None:
+            below.append(f"eigenvalue score (Σλ / Σ|λ|) {number(fields['eigenvalue_score'])}")
+        rows = [{"index": i, "singular value": s} for i, s in enumerate(fields["singular_values"][:10])]
+        return Table([*self._about, size], rows, below)
+
+
+def positivity(eigenvalues: Tensor) -> Tensor:
+    """Σλ / Σ|λ| over the last dimension: 1 for a matrix that copies, and 0 for the zero matrix."""
+    return (eigenvalues.real.sum(-1) / eigenvalues.abs().sum(-1)).nan_to_num(0.0)

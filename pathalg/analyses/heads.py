@@ -1,0 +1,110 @@
+"""What each head does: copying from its weights, and where it looks on repeated random tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathalg.analyses.attention import head_patterns, virtual_pattern
+from pathalg.analyses.factored import positivity
+from pathalg.analyses.weights import Weights
+from pathalg.errors import PathalgError
+from pathalg.graph.nodes import Head
+from pathalg.numeric.forward import AttentionPass, Pass, final_stream, logits
+from pathalg.paths.names import parse_heads
+from pathalg.progress import track
+from pathalg.results.table import Record, Result, Table
+
+SEQUENCES, PERIOD = 8, 50
+LOOKS = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Heads(Result):
+    heads: list[Record]  # {head, copying, previous_token, duplicate_token, induction, induction_qk, via}
+    first_loss: float  # on the random tokens
+    repeat_loss: float  # on their repeat
+    _eigenvalues: dict[str, Tensor]  # of each OV circuit
+    _about: list[str]
+
+    def records(self) -> list[Record]:
+        return self.heads
+
+    def _fields(self) -> Record:
+        losses = {"first_loss": self.first_loss, "repeat_loss": self.repeat_loss}
+        return {"notes": self._about, **losses, "heads": self.heads}
+
+    def _table(self) -> Table:
+        names = {"previous_token": "previous", "duplicate_token": "duplicate", "induction_qk": "QK term"}
+        rows = [{names.get(key, key): value for key, value in head.items()} for head in self.heads]
+        below = [
+            "copying: Σλ / Σ|λ| of the OV circuit. previous, duplicate, induction: mean attention to that token.",
+            *["QK term: Σλ / Σ|λ| of the term whose key comes via the best earlier previous-token head."]
+            * any(head["via"] for head in self.heads),
+            f"loss on random tokens {self.first_loss:.2f}, and on their repeat {self.repeat_loss:.2f}",
+        ]
+        return Table(self._about, rows, below)
+
+
+def heads(model: Any, head: str | None = None, *, offset: int = 0) -> Heads:
+    """Scores for every head, or for one head or virtual head such as "0.1 1.3"."""
+    weights = Weights(model, offset)
+    shape = weights.model._shape
+    if not shape.n_layers:
+        raise PathalgError(f"{shape.name} has no heads: try the bigrams command, or one-layer")
+    chosen = None if head is None else parse_heads(head, shape)
+    ids, period = _repeats(weights)
+    looks: list[Tensor] = []
+
+    def keep(_x: Tensor, passes: list[Pass]) -> None:
+        looks.extend(_looks(done.log_pattern[0].exp(), period) for done in passes if isinstance(done, AttentionPass))
+
+    streams = final_stream(weights.machine, ids.tolist(), keep)
+    pairs = zip(streams, ids.to(streams.device), strict=True)
+    losses = torch.stack([F.cross_entropy(logits(weights.network, x[:-1]), i[1:], reduction="none") for x, i in pairs])
+    round_trip, overlap = weights.W_U @ weights.W_E, weights.W_E.T @ weights.W_E
+    records, eigenvalues = [], {}
+
+    def add(name: str, values: Tensor, look: Tensor, match: float | None, via: Head | None) -> None:
+        eigenvalues[name] = values.cpu()
+        scores = {"copying": float(positivity(values)), **dict(zip(LOOKS, look.tolist(), strict=True))}
+        records.append({"head": name, **scores, "induction_qk": match, "via": via and str(via)})
+
+    if chosen is not None and len(chosen) > 1:
+        ov, pattern = weights.ov(chosen), virtual_pattern(head_patterns(weights.machine, ids.tolist(), chosen)[0], chosen)
+        values = torch.linalg.eigvals(ov.right @ round_trip @ ov.left)
+        add(" ".join(map(str, chosen)), values, _looks(pattern[:, None], period)[0], None, None)
+    for layer in track(range(shape.n_layers), "heads") if not records else ():
+        copies = torch.linalg.eigvals(weights.writers(layer) @ round_trip @ weights.readers(layer, "v"))
+        via, matches = None, [None] * shape.n_heads
+        if layer:
+            # The induction term is W_E W_QK (W_E W_OV^via)ᵀ: does a query match the token before its key?
+            via = Head(*divmod(int(torch.cat(looks[:layer])[:, 0].argmax()), shape.n_heads))
+            keys = weights.ov((via,)).dense() @ weights.readers(layer, "k")
+            matches = positivity(torch.linalg.eigvals(keys.mT @ overlap @ weights.readers(layer, "q"))).tolist()
+        for h in range(shape.n_heads):
+            if chosen in (None, (Head(layer, h),)):
+                add(str(Head(layer, h)), copies[h], looks[layer][h], matches[h], via)
+    about = [f"{shape.name}: heads, on {SEQUENCES} sequences of {period} random tokens, repeated", *weights.notes()]
+    first, again = losses[:, :-period], losses[:, -period + 1 :]
+    return Heads(records, float(first.mean()), float(again.mean()), eigenvalues, about)
+
+
+def _repeats(weights: Weights) -> tuple[Tensor, int]:
+    """Any start token, then distinct random tokens twice over."""
+    bos, network = weights.model._bos(), weights.network
+    pool = torch.tensor([i for i in range(network.d_vocab) if i != bos])
+    period = min(PERIOD, (network.n_ctx - 1) // 2, len(pool))
+    if period < 2:
+        raise PathalgError(f"{weights.model.name}'s context or vocabulary is too small to repeat two tokens")
+    random = torch.Generator().manual_seed(0)
+    ids = torch.stack([pool[torch.randperm(len(pool), generator=random)[:period]] for _ in range(SEQUENCES)]).repeat(1, 2)
+    return ids if bos is None else F.pad(ids, (1, 0), value=bos), period
+
+
+def _looks(pattern: Tensor, period: int) -> Tensor:
+    """[head, 3], from [batch, head, query, key]. The last two are taken over the repeat."""
+    back = [pattern.diagonal(-distance, 2, 3) for distance in (1, period, period - 1)]
+    return torch.stack([back[0].mean((0, 2)), *(x[..., -period:].mean((0, 2)) for x in back[1:])], 1)

@@ -1,0 +1,245 @@
+"""Bigram and skip-trigram tables, read from the weights a few rows at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pathalg.analyses.weights import Weights
+from pathalg.errors import PathalgError, whole
+from pathalg.files import reason
+from pathalg.graph.layers import Linear
+from pathalg.graph.nodes import Head
+from pathalg.loading.questions import Reader
+from pathalg.numeric.forward import logits, per_head, place
+from pathalg.numeric.norm import affine, normalise
+from pathalg.progress import track
+from pathalg.results.table import Record, Result, Table
+from pathalg.text import quoted, unbroken
+
+SHOWN = 5  # destinations and outputs in a row
+CHUNK = 2**24  # entries of a vocabulary-squared matrix held at once
+MAX_ENTRIES = 10**11
+LEAST_COUNT = 5  # for a bigram to count as attested
+COMMON = (" the", " of", " I", " New", " United", " very", " could", " Mr", ",", ".")
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of the training text. A bigram (a, b) is numbered a · d_vocab + b."""
+
+    tokens: Tensor
+    bigrams: Tensor
+    bigram_counts: Tensor
+
+    @staticmethod
+    def of(weights: Weights) -> "Counts | None":
+        file, size = weights.model._text_file("counts.safetensors"), weights.network.d_vocab
+        if file is None:
+            return None
+        try:
+            saved = load_file(file, str(weights.machine.device))
+            counts = Counts(*(saved[key].long() for key in ("token_counts", "bigrams", "bigram_counts")))
+            if len(counts.tokens) != size or counts.bigrams.max() >= size**2:
+                raise ValueError("it is for another vocabulary")
+        except Exception as error:  # the reader raises many kinds
+            raise PathalgError(f"cannot use {file} ({reason(error)}): write it again, or remove it") from None
+        return counts
+
+    def after(self, token: int) -> Tensor:
+        mine = self.bigrams // len(self.tokens) == token
+        return torch.zeros_like(self.tokens).index_add_(0, self.bigrams[mine] % len(self.tokens), self.bigram_counts[mine])
+
+
+@dataclass(frozen=True, repr=False)
+class Bigrams(Result):
+    rows: list[Record]  # {token, outputs, probabilities, corpus}
+    correlation: float | None  # of the table's log-probabilities with the corpus's
+    _model: str
+
+    def records(self) -> list[Record]:
+        return self.rows
+
+    def _fields(self) -> Record:
+        return {"model": self._model, "correlation": self.correlation, "rows": self.rows}
+
+    def _table(self) -> Table:
+        rows = [
+            {"token": quoted(r["token"]), "direct path": _list(r["outputs"]), "corpus": r["corpus"] and _list(r["corpus"])}
+            for r in self.rows
+        ]
+        below = []
+        if self.correlation is not None:
+            seen = f"over bigrams seen {LEAST_COUNT} times or more"
+            below = [f"correlation with the corpus's log-probabilities, {seen}: {self.correlation:.3f}"]
+        return Table([f"{self._model}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"], rows, below)
+
+
+@dataclass(frozen=True, repr=False)
+class Trigrams(Result):
+    rows: list[Record]  # {head, source, score, destinations, qk, outputs, ov, bugs}
+    _bugs: bool
+    _about: list[str]
+
+    def records(self) -> list[Record]:
+        return self.rows
+
+    def _fields(self) -> Record:
+        return {"notes": self._about, "rows": self.rows}
+
+    def _table(self) -> Table:
+        rows = []
+        for row in self.rows:
+            cells = {"destinations": _list(row["destinations"]), "outputs": _list(row["outputs"])}
+            if self._bugs:
+                cells = {"also predicted, but never in the corpus": ", ".join(map(_list, row["bugs"][:4]))}
+            rows.append({"head": row["head"], "source": quoted(row["source"]), **cells})
+        return Table(self._about, rows)
+
+
+def bigrams(model: Any, token: str | int | list[str | int] | None = None, *, top: int = 10) -> Bigrams:
+    """What the direct path predicts after the given tokens, or after `top` common ones."""
+    weights = Weights(model)
+    whole("top", top, 1, 10_000)
+    model, network, counts = weights.model, weights.network, Counts.of(weights)
+
+    def table(ids: Tensor) -> Tensor:
+        embedded = weights.own(network.embed[ids.to(network.embed.device)]) * network.embed_scale
+        return logits(network, embedded).log_softmax(-1)
+
+    if token is not None:
+        ids = [_single(weights, given) for given in (token if isinstance(token, list | tuple) else [token])]
+    elif counts is not None:
+        ids = counts.tokens.argsort(descending=True, stable=True)[:top].tolist()
+    else:
+        ids = _common(weights)[:top]
+    rows = []
+    for i in track(ids, "bigrams"):
+        best = table(torch.tensor([i]))[0].topk(min(SHOWN, network.d_vocab))
+        seen = None if counts is None else counts.after(i).topk(len(best.indices))
+        rows.append(
+            {
+                "token": model._tokens([i])[0],
+                "outputs": model._tokens(best.indices.tolist()),
+                "probabilities": best.values.exp().tolist(),
+                "corpus": seen and model._tokens(seen.indices[seen.values > 0].tolist()),
+            }
+        )
+    correlation = None
+    if counts is not None and int((attested := counts.bigram_counts >= LEAST_COUNT).sum()) > 2:
+        first, second = counts.bigrams[attested] // network.d_vocab, counts.bigrams[attested] % network.d_vocab
+        size = max(1, CHUNK // network.d_vocab)
+        ours = []
+        for a, b in track(list(zip(first.split(size), second.split(size), strict=True)), "bigrams"):
+            distinct, row = a.unique(return_inverse=True)
+            ours.append(table(distinct)[row, b])
+        theirs = (counts.bigram_counts[attested] / counts.tokens[first]).log()
+        correlation = float(torch.corrcoef(torch.stack([torch.cat(ours), theirs]))[0, 1].nan_to_num())
+    return Bigrams(rows, correlation, model.name)
+
+
+def trigrams(
+    model: Any,
+    head: str | None = None,
+    *,
+    source: str | int | None = None,
+    top: int = 10,
+    bugs: bool = False,
+    offset: int = 0,
+) -> Trigrams:
+    """Skip-trigrams [source] … [destination] → [output]: the `top` rows of a head or of all, or one source's.
+
+    `bugs` keeps the rows where crossing destinations and outputs gives pairs that the corpus never has.
+    """
+    weights = Weights(model, offset)
+    whole("top", top, 1, 10_000)
+    shape, size, counts = weights.model._shape, weights.network.d_vocab, Counts.of(weights)
+    if not shape.n_layers:
+        raise PathalgError(f"{shape.name} has no heads, so no skip-trigrams: try the bigrams command")
+    if bugs and counts is None:
+        raise PathalgError(f"bugs are found against corpus counts, and {shape.name} has none: try one-layer")
+    every = [Head(layer, h) for layer in range(shape.n_layers) for h in range(shape.n_heads)]
+    heads = every if head is None else [weights.one_head(head)]
+    sources = torch.arange(size) if source is None else torch.tensor([_single(weights, source)])
+    if len(heads) > 1 and len(heads) * len(sources) * size > MAX_ENTRIES:
+        raise PathalgError(f"all of {shape.name}'s tables are too large to scan: name a head, or a source (--source)")
+    rows = []
+    for one in track(heads, "heads"):
+        tables = _Tables(weights, one, counts)
+        parts = sources.to(weights.machine.device).split(max(1, CHUNK // size))
+        scores = torch.cat([tables.scores(part) for part in track(parts, "skip-trigrams")]).cpu()
+        best = scores.argsort(descending=True, stable=True)[: top * (20 if bugs else 1)]
+        rows += [tables.row(i, score) for i, score in zip(sources[best].tolist(), scores[best].tolist(), strict=True)]
+    rows = sorted((row for row in rows if row["bugs"] or not bugs), key=lambda row: -row["score"])[:top]
+    about = [f"{shape.name}: skip-trigrams, [source] … [destination] → [output]. Positions are left out.", *weights.notes()]
+    return Trigrams(rows, bugs, about + ["There are no token frequencies to weigh by."] * (counts is None))
+
+
+class _Tables:
+    """One head's QK and OV tables. Embeddings pass through the head's norm. A query's score for the start
+    token is taken off QK, and OV is centred over the outputs."""
+
+    def __init__(self, weights: Weights, head: Head, counts: Counts | None) -> None:
+        self.weights, self.head, self.counts = weights, head, counts
+        layer, network = weights.layer(head.layer), weights.network
+        vectors: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
+        for embed in network.embed.split(8192):
+            normed = normalise(layer.norm, weights.own(embed) * network.embed_scale)
+            for port, parts in vectors.items():
+                whole_layer = getattr(layer, port)
+                rows = per_head(layer, torch.arange(len(whole_layer.weight)))[head.index]
+                own = Linear(whole_layer.weight[rows], None if whole_layer.bias is None else whole_layer.bias[rows])
+                # What the biases add to a value is the same for every source.
+                x = affine(own, normed) - (affine(own, normalise(layer.norm, normed[:1] * 0)) if port == "v" else 0)
+                parts.append(place(layer, port, x[None, None], weights.places(port))[0, 0])
+        self.q, self.k, self.v = (torch.cat(parts) for parts in vectors.values())
+        bos = weights.model._bos()
+        self.k = (self.k - (self.k.mean(0) if bos is None else self.k[bos])) * layer.scale
+        self.out = weights.writers(head.layer)[head.index] @ weights.W_U
+        self.prior = self.q.new_ones(len(self.q)) if counts is None else (counts.tokens / counts.tokens.sum()).to(self.q) ** 0.1
+
+    def scores(self, sources: Tensor) -> Tensor:
+        return (self.k[sources] @ self.q.T).amax(1) * (self.v[sources] @ self.out).amax(1) * self.prior[sources]
+
+    def row(self, source: int, score: float) -> Record:
+        names, shown = self.weights.model._tokens, min(SHOWN, len(self.q))
+        qk, ov = self.q @ self.k[source], self.v[source] @ self.out
+        destinations, outputs = (qk * self.prior).topk(shown).indices, ov.topk(shown).indices
+        bugs = None
+        if self.counts is not None:
+            # A bug crosses two real trigrams: its destination and its output are each attested, but not together.
+            seen = torch.stack([self.counts.after(d)[outputs] for d in destinations.tolist()])
+            real = seen >= LEAST_COUNT
+            crossed = ((seen == 0) & real.any(1, keepdim=True) & real.any(0)).nonzero().tolist()
+            bugs = [names([int(destinations[d]), int(outputs[o])]) for d, o in crossed]
+        return {
+            "head": str(self.head),
+            "source": names([source])[0],
+            "score": score,
+            "destinations": names(destinations.tolist()),
+            "qk": qk[destinations].tolist(),
+            "outputs": names(outputs.tolist()),
+            "ov": ov[outputs].tolist(),
+            "bugs": bugs,
+        }
+
+
+def _single(weights: Weights, token: str | int) -> int:
+    reader = Reader(weights.model, None)
+    ids = reader.tokens(token, "token")
+    if len(ids) > 1:
+        raise PathalgError(f"a table has a row for each token, and this is {reader.spell(ids, ' then ')}: give one")
+    return ids[0]
+
+
+def _common(weights: Weights) -> list[int]:
+    try:
+        return [weights.model._need_tokenizer().continuation(word)[0] for word in COMMON]
+    except (PathalgError, IndexError):
+        return list(range(weights.network.d_vocab))
+
+
+def _list(tokens: list[str]) -> str:
+    return " ".join(unbroken(quoted(token)) for token in tokens)

@@ -1,0 +1,162 @@
+"""Weights with the norms folded in, as TransformerLens folds them, and the circuits made of them."""
+
+from functools import cached_property, reduce
+from operator import matmul
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathalg.analyses.factored import FactoredMatrix
+from pathalg.errors import PathalgError, whole
+from pathalg.graph.layers import Attention, Norm
+from pathalg.graph.lower import lower
+from pathalg.graph.nodes import Head, Mlp
+from pathalg.loading.model import load
+from pathalg.numeric.forward import head_readers, head_writers
+from pathalg.numeric.norm import centred
+from pathalg.numeric.places import Places
+from pathalg.paths.names import parse_heads, parse_path, single_names
+
+FOLDING = "Norm gains are folded into readers, LayerNorm's centring into the weights, and W_U is centred over the vocabulary."
+
+
+class Weights:
+    """`offset` is how far the key stands behind the query, which matters under rotary positions."""
+
+    def __init__(self, model: Any, offset: int = 0) -> None:
+        self.model = load(model)
+        self.machine = self.model._machine()
+        self.network = self.machine.network
+        self.offset = whole("the offset", offset, 0, self.network.n_ctx - 1)
+        norms = [self.network.norm, *(layer.attention.norm for layer in self.network.layers)]
+        self.centre = any(norm is not None and norm.centre for norm in norms)
+
+    def notes(self, qk: bool = True) -> list[str]:
+        notes = [FOLDING]
+        if qk and any(layer.attention.rotary for layer in self.network.layers):
+            notes.append(f"Positions are rotary, so W_QK is taken with the key {self.offset} behind the query (--offset).")
+        if qk and any(layer.attention.q_norm for layer in self.network.layers):
+            notes.append("The gains of the Q and K norms are in W_QK; their scales depend on the input, and are not.")
+        return notes
+
+    def layer(self, index: int) -> Attention[Tensor]:
+        return self.network.layers[index].attention
+
+    def own(self, weight: Tensor) -> Tensor:
+        return weight.to(self.machine.device, self.machine.dtype)
+
+    @cached_property
+    def W_E(self) -> Tensor:
+        return self.writer(self.network.embed).mul_(self.network.embed_scale)
+
+    @cached_property
+    def W_U(self) -> Tensor:
+        weight = self.reader(self.network.unembed.weight.T, self.network.norm)
+        return weight.sub_(weight.mean(1, keepdim=True))
+
+    def reader(self, weight: Tensor, norm: Norm[Tensor] | None) -> Tensor:
+        """A fresh [..., d_model, out]."""
+        weight = self.own(weight) * (1 if norm is None or norm.gain is None else self.own(norm.gain)[:, None])
+        return weight.sub_(weight.mean(-2, keepdim=True)) if norm is not None and norm.centre else weight
+
+    def writer(self, weight: Tensor, out_norm: Norm[Tensor] | None = None) -> Tensor:
+        """A fresh [..., in, d_model]."""
+        weight = centred(self.own(weight)) if self.centre else self.own(weight).clone()
+        return weight if out_norm is None or out_norm.gain is None else weight.mul_(self.own(out_norm.gain))
+
+    def readers(self, index: int, port: str) -> Tensor:
+        """W_Q, W_K or W_V for a layer: [head, d_model, d_head]."""
+        layer = self.layer(index)
+        weight = self.reader(head_readers(layer, port).transpose(0, 1), layer.norm)
+        norm = {"q": layer.q_norm, "k": layer.k_norm}.get(port)
+        weight = weight if norm is None or norm.gain is None else weight * self.own(norm.gain)
+        return weight if port == "v" else self.places(port).rotate(layer.rotary, weight[None, None])[0, 0]
+
+    def writers(self, index: int) -> Tensor:
+        """W_O for a layer: [head, d_head, d_model]."""
+        return self.writer(head_writers(self.layer(index)).permute(1, 2, 0), self.layer(index).out_norm)
+
+    def places(self, port: str) -> Places:
+        return Places(torch.tensor([[self.offset if port == "q" else 0]], device=self.machine.device), None)
+
+    def ov(self, heads: tuple[Head, ...]) -> FactoredMatrix:
+        """W_OV of a head, or of a virtual head from input to output."""
+        each = (FactoredMatrix(self.readers(h.layer, "v")[h.index], self.writers(h.layer)[h.index]) for h in heads)
+        return reduce(matmul, each)
+
+    def qk(self, head: Head) -> FactoredMatrix:
+        return FactoredMatrix(self.readers(head.layer, "q")[head.index], self.readers(head.layer, "k")[head.index].T)
+
+    def one_head(self, text: str) -> Head:
+        heads = parse_heads(text, self.model._shape)
+        if len(heads) > 1:
+            raise PathalgError("a virtual head has no queries and keys of its own: name one head")
+        return heads[0]
+
+
+def matrix(
+    model: Any,
+    *,
+    ov: str | None = None,
+    qk: str | None = None,
+    term: str | None = None,
+    writer: str | None = None,
+    reader: str | None = None,
+    offset: int = 0,
+) -> FactoredMatrix:
+    """One of the paper's matrices, as two thin factors.
+
+    `ov="1.3"` or `ov="0.1 1.3"` is the OV circuit [source token, output token], and `qk="1.3"` the QK
+    circuit [query token, key token]. `term="tok 0.1 1.3"` is any attention-only term's matrix.
+    `writer="0.1", reader="1.3:k"` is the virtual weight between them.
+    """
+    if sum(x is not None for x in (ov, qk, term, writer)) != 1 or (writer is None) != (reader is None):
+        raise PathalgError("name one matrix: --ov HEAD, --qk HEAD, --term PATH, or --writer NAME with --reader NAME")
+    weights = Weights(model, offset)
+    if writer is not None and reader is not None:
+        found, name = _virtual(weights, writer, reader), f"virtual weight from {writer} to {reader}"
+    elif qk is not None:
+        found, name = weights.W_E @ weights.qk(weights.one_head(qk)) @ weights.W_E.T, f"QK circuit of {qk}"
+    elif ov is not None:
+        found = weights.W_E @ weights.ov(parse_heads(ov, weights.model._shape)) @ weights.W_U
+        name = f"OV circuit of {ov}"
+    else:
+        path = parse_path(str(term), lower(weights.model._shape, "frozen"))
+        heads = tuple(step.node for step in path.steps if isinstance(step.node, Head))
+        start = _written(weights, str(path.source))[1]
+        found = start @ weights.ov(heads) @ weights.W_U if heads else FactoredMatrix(start, weights.W_U)
+        name = f"matrix of the term {path}"
+    notes = weights.notes(qk is not None or str(reader).endswith((":q", ":k")))
+    return FactoredMatrix(found.left, found.right, (f"{weights.model.name}: {name}", *notes))
+
+
+def _written(weights: Weights, name: str) -> tuple[int, Tensor]:
+    """The stage that a writer is in, and its output matrix."""
+    graph, network = lower(weights.model._shape, "gate"), weights.network
+    first, *others = single_names(name, graph)
+    stage = next((n for node, n in graph.stage_of.items() if str(node) == str(first.head() or first.place)), 0)
+    if others or first.port or first.positions or first.kind not in ("tok", "pos", "head", "m"):
+        raise first.place.error("a writer with a matrix is tok, pos, a head or an MLP, with no port or position")
+    if head := first.head():
+        return stage, weights.writers(head.layer)[head.index]
+    if first.layers and (mlp := network.layers[first.layers[0]].mlp):
+        return stage, weights.writer(mlp.down.weight.T, mlp.out_norm)
+    return stage, weights.writer(network.pos) if first.kind == "pos" and network.pos is not None else weights.W_E
+
+
+def _virtual(weights: Weights, writer: str, reader: str) -> FactoredMatrix:
+    stage, written = _written(weights, writer)
+    if reader == "logits":
+        return FactoredMatrix(written, weights.W_U)
+    graph = lower(weights.model._shape, "contrast")
+    name, *others = single_names(reader, graph)
+    head, layer = name.head(), name.layers[0] if name.layers else 0
+    if others or name.positions or not ((head and name.port) or name.kind == "m"):
+        raise name.place.error("a reader is a head's port, such as 1.3:k, an MLP, or logits")
+    if graph.stage_of[head or Mlp(layer)] <= stage:
+        raise name.place.error(f"this cannot read {writer}: name a later reader")
+    mlp = weights.network.layers[layer].mlp
+    if head is None and mlp is not None:
+        return FactoredMatrix(written, weights.reader(mlp.up.weight.T, mlp.norm))
+    return FactoredMatrix(written, weights.readers(layer, str(name.port))[head.index if head else 0])

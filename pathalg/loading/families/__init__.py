@@ -1,0 +1,47 @@
+"""One short file for each family. Each maps a config onto the shared layer kinds; docs/models.md shows how."""
+
+from collections.abc import Callable
+
+from pathalg.errors import PathalgError, brief
+from pathalg.loading.blueprint import Blueprint
+from pathalg.loading.families import gemma, gpt2, gpt_neo, gpt_neox, gptj, lens, llama, opt, qwen
+from pathalg.loading.settings import Settings
+
+FAMILIES: dict[str, Callable[[Settings], Blueprint]] = {
+    "gpt2": gpt2.read,
+    "gpt_neox": gpt_neox.read,
+    "gpt_neo": gpt_neo.read,
+    "gptj": gptj.read,
+    "opt": opt.read,
+    "llama": llama.read,
+    "mistral": llama.read_mistral,
+    "qwen2": qwen.read_qwen2,
+    "qwen3": qwen.read_qwen3,
+    "gemma": gemma.read,
+    "gemma2": gemma.read_gemma2,
+    "gemma3_text": gemma.read_gemma3_text,
+    "gemma3": gemma.read_gemma3,
+}
+
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_ENCODERS = ("bert", "roberta", "distilbert", "albert", "electra", "deberta", "deberta-v2", "modernbert")
+
+
+def blueprint(config: Settings) -> Blueprint:
+    """Everything that is unsupported is refused at once, before any weight is read."""
+    kind = config.get("model_type")
+    config.refuse("quantised weights", bool(config.get("quantization_config") or config.get("quantization")))
+    config.refuse("a mixture of experts", any(config.get(key) for key in _EXPERTS))
+    config.refuse("an encoder", kind in _ENCODERS or config.flag("is_encoder_decoder"))
+    config.refuse("cross-attention to an encoder", config.flag("add_cross_attention"))
+    two_way = config.flag("use_bidirectional_attention") or not config.flag("is_causal", True)
+    config.refuse("attention in both directions", two_way)
+    read = lens.read if kind is None else FAMILIES.get(str(kind))
+    plan = None if read is None else read(config)
+    config.refuse(f"the model type {brief(kind)} (supported: {', '.join(FAMILIES)})", plan is None)
+    if plan is None or config.refusals:
+        raise PathalgError(
+            f"{config.name} has what pathalg does not support: {'; '.join(config.refusals)}. "
+            "Use a dense, unquantised, pre-norm decoder: docs/models.md lists them"
+        )
+    return plan

@@ -1,0 +1,97 @@
+"""A set written out: its count, its factored form, and its terms grouped as in the paper."""
+
+from itertools import groupby, islice
+from typing import Any
+
+from pathalg.errors import whole
+from pathalg.paths.pathset import MAX_TERMS, PathSet
+from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
+from pathalg.symbolic.terms import is_applied, term
+from pathalg.text import counted, magnitude, visible
+
+LISTED_WHOLE, FIRST_TERMS = 200, 10
+MAX_FACTORED_LINES = 400
+
+
+class Expansion:
+    def __init__(self, paths: PathSet, limit: int | None = None) -> None:
+        self.paths, self.count = paths, paths.count()
+        default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
+        limit = default if limit is None else whole("the limit", limit, 0, MAX_TERMS)
+        applied = is_applied(paths._graph)
+        self.terms = [(path, term(path, applied)) for path in islice(paths, limit)]
+        self.unlisted = self.count - len(self.terms)
+
+    def text(self) -> str:
+        graph = self.paths._graph
+        subset = "" if self.paths.pattern == "..." else f" in '{self.paths.pattern}'"
+        title = f"{visible(graph.shape.name)}, {graph.rule} rule: {counted(self.count, 'path')}{subset}"
+        lines = [*text_lines(title.split(" "), 2), ""]
+        product = [line for pieces in TEXT.equations("T", self.paths.factored) for line in text_lines(pieces, 4)]
+        lines += product[:MAX_FACTORED_LINES]
+        if len(product) > MAX_FACTORED_LINES:
+            lines.append(f"… and {len(product) - MAX_FACTORED_LINES:,} more lines, which --format json has")
+        width = min(30, max((len(str(path)) for path, _ in self.terms), default=0))
+        for order, group in groupby(self.terms, lambda pair: pair[0].order):
+            lines += ["", self._group(order)]
+            for path, expr in group:
+                lines += text_lines([f"  {path:{width}} ", *TEXT.pieces(expr)], width + 6)
+        if self.unlisted:
+            advice = (
+                f"… and {magnitude(self.unlisted)} more. Narrow the set with a pattern, such as 'order 0-1' or "
+                "'through 0.0', or list more with --limit."
+            )
+            lines += ["", *text_lines(advice.split(" "), 2)]
+        legend = self._legend()
+        return "\n".join(lines + (["", *text_lines(legend.split(" "), 0)] if legend else []))
+
+    def latex(self) -> str:
+        """Every term if all are listed. Otherwise the factored form, and then the first terms."""
+        rows = []
+        if self.unlisted or not self.terms:
+            for left, first, *rest in LATEX.equations("T", self.paths.factored):
+                rows += latex_rows(left.removesuffix(" ="), [f"= {first}", *rest])
+        for i, (path, expr) in enumerate(self.terms):
+            first, *rest = LATEX.pieces(expr)
+            note = self._group(path.order) if i == 0 or self.terms[i - 1][0].order != path.order else ""
+            rows += latex_rows("" if i else "T", [f"{'{}+' if i else '='} {first}", *rest], note)
+        if self.unlisted and self.terms:
+            rows.append(f"&{{}}+ \\dots \\tag*{{{magnitude(self.unlisted)} more}}")
+        return aligned(rows)
+
+    def fields(self) -> dict[str, Any]:
+        paths = self.paths
+        return {
+            "model": paths._graph.shape.name,
+            "rule": paths.rule,
+            "pattern": paths.pattern,
+            "count": self.count,
+            "factored": "\n".join(" ".join(pieces) for pieces in TEXT.equations("T", paths.factored)),
+            "paths": [
+                {"path": str(path), "order": path.order, "term": TEXT(expr), "latex": LATEX(expr)}
+                for path, expr in self.terms
+            ],
+        }
+
+    def _group(self, order: int) -> str:
+        direct = "direct path" + "s" * (sum(path.order == 0 for path, _ in self.terms[:LISTED_WHOLE]) > 1)
+        return {0: direct, 1: "heads", 2: "virtual heads"}.get(order, f"virtual heads of order {order}")
+
+    def _legend(self) -> str:
+        graph = self.paths._graph
+        parts = []
+        if graph.rule != "frozen":
+            ports = "Q, K and V enter a head by that port" if graph.rule == "contrast" else "V crosses a head"
+            parts.append(f"E embeds, {ports}, {'M crosses an MLP, ' * graph.shape.mlp}and U unembeds.")
+        if is_applied(graph):
+            names = {
+                "tok": "t is the one-hot tokens",
+                "pos": "p the positions",
+                "m": "m an MLP's output",
+                "b": "b a layer's attention bias",
+                "bm": "b_M an MLP's bias",
+                "bU": "b_U the output's bias",
+            }
+            kinds = {source.kind for stage in graph.stages for source in stage.sources}
+            parts.append(", ".join(text for kind, text in names.items() if kind in kinds) + ".")
+        return " ".join(parts)

@@ -1,0 +1,111 @@
+"""Terms as Unicode text and as LaTeX. sympy's own printers reorder sums and mangle superscripts."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Transpose
+
+from pathalg.symbolic.factored import Where
+
+TEXT_WIDTH, LATEX_WIDTH = 80, 60  # in characters that take room
+LEAST_RUN = 3  # heads in a row that print as one Σ
+
+
+@dataclass(frozen=True)
+class Printer:
+    identity: str
+    times: str
+    subscript: str
+    transposed: str
+    sigma: str
+
+    def __call__(self, expr: MatrixExpr) -> str:
+        return " ".join(self.pieces(expr))
+
+    def pieces(self, expr: MatrixExpr) -> list[str]:
+        """The text, cut where a line may break."""
+        if isinstance(expr, MatAdd):
+            parts = list(self._addends(expr))
+            return [*parts[0], *(piece for first, *rest in parts[1:] for piece in (f"+ {first}", *rest))]
+        if isinstance(expr, MatMul):
+            return [piece for factor in expr.args for piece in self._inside(factor, MatAdd | KroneckerProduct)]
+        if isinstance(expr, KroneckerProduct):
+            factors = [self._inside(factor, MatAdd | MatMul) for factor in expr.args]
+            pieces = factors[0] + [p for first, *rest in factors[1:] for p in (f"{self.times} {first}", *rest)]
+            return [" ".join(pieces)] if len(pieces) < 8 else pieces
+        if isinstance(expr, Transpose):
+            return [f"({self(expr.arg)}){self.transposed}"]
+        if isinstance(expr, MatrixSymbol):
+            name, _, above = expr.name.partition("^")
+            base, _, under = name.partition("_")
+            return [base + (self.subscript.format(under) if under else "") + (f"^{{{above}}}" if above else "")]
+        return [self.identity if isinstance(expr, Identity) else "0"]
+
+    def equations(self, name: str, expr: MatrixExpr) -> list[list[str]]:
+        """The expression, and then the streams that it abbreviates, from the output back."""
+        body, *named = expr.args if isinstance(expr, Where) else [expr]
+        sides = [(name, body), *((self(symbol), value) for symbol, value in reversed(named))]
+        return [[f"{left} =", *self.pieces(right)] for left, right in sides]
+
+    def _inside(self, expr: MatrixExpr, bracketed: type) -> list[str]:
+        pieces = self.pieces(expr)
+        if isinstance(expr, bracketed):
+            pieces[0] = "(" + pieces[0]
+            pieces[-1] += ")"
+        return pieces
+
+    def _addends(self, expr: MatAdd) -> Iterator[list[str]]:
+        """Addends that differ only in a run of one layer's heads become one sum over h."""
+        alike: dict[tuple[object, ...], list[tuple[int, list[str]]]] = {}
+        for i, addend in enumerate(expr.args):
+            pieces = self.pieces(addend)
+            heads = set(re.findall(r"\^\{(\d+)\.(\d+)\}", " ".join(pieces)))
+            if len(heads) == 1 and isinstance(addend, MatrixSymbol | KroneckerProduct):
+                layer, index = heads.pop()
+                alike.setdefault((layer, " ".join(pieces).replace(f"{layer}.{index}", "h")), []).append((int(index), pieces))
+            else:
+                alike[i,] = [(0, pieces)]
+        for key, members in alike.items():
+            for _, numbered in groupby(enumerate(members), lambda pair: pair[1][0] - pair[0]):
+                run = [member for _, member in numbered]
+                if len(run) < LEAST_RUN:
+                    yield from (pieces for _, pieces in run)
+                else:
+                    yield [f"{self.sigma.format(key[0], run[0][0], run[-1][0])} {key[1]}"]
+
+
+TEXT = Printer("Id", "⊗", "_{}", "ᵀ", "Σ_{{h∈{}.{}-{}}}")
+LATEX = Printer(r"\mathrm{Id}", r"\otimes", "_{{{}}}", r"^{\top}", r"\sum_{{h={0}.{1}}}^{{{0}.{2}}}")
+
+
+def text_lines(pieces: list[str], indent: int) -> list[str]:
+    """Pieces as lines for a terminal, the later ones indented."""
+    lines = [pieces[0]]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + 1 + len(piece) > TEXT_WIDTH:
+            lines.append(" " * indent + piece)
+        else:
+            lines[-1] += " " + piece
+    return lines
+
+
+def latex_rows(left: str, pieces: list[str], note: str = "") -> list[str]:
+    """Pieces as rows of an alignment that fit a page. A note goes beside the first."""
+
+    def room(text: str) -> int:
+        return len(re.sub(r"\\[a-z]+|[{}^_ ]", "", text)) + 2 * len(re.findall(r"\\[a-z]+|\+", text))
+
+    lines = [pieces[0]]
+    for piece in pieces[1:]:
+        if room(lines[-1] + piece) > LATEX_WIDTH:
+            lines.append(f"\\qquad {piece}")
+        else:
+            lines[-1] += " " + piece
+    return [f"{left} &{lines[0]}" + (f" \\tag*{{{note}}}" if note else ""), *(f"&{line}" for line in lines[1:])]
+
+
+def aligned(rows: list[str]) -> str:
+    """Rows as one display, for a document that uses amsmath. A long one may break across pages."""
+    return "\\begin{align*}\n" + (" \\displaybreak[0]\\\\\n" if len(rows) > 24 else " \\\\\n").join(rows) + "\n\\end{align*}"

@@ -1,0 +1,88 @@
+"""A path as a product, and a set as a sum.
+
+Inputs and streams are stacked by position, so (A ⊗ W) x is the paper's A x Wᵀ. Under `frozen` a head is
+A ⊗ W_OV, with norm scales folded into A and gains into W. Under the other rules a step is one operator.
+If `tok` is a model's only source, a term is an operator on the one-hot tokens t, as in the paper.
+Otherwise it is a vector: its operator applied to its source.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Symbol, ZeroMatrix
+
+from pathalg.graph.lower import Graph
+from pathalg.graph.nodes import Head, Path, Source, Step
+
+N, D, V = (Symbol(name, integer=True, positive=True) for name in ("n_pos", "d_model", "d_vocab"))
+W_E, W_U = MatrixSymbol("W_E", D, V), MatrixSymbol("W_U", V, D)
+TOKENS = MatrixSymbol("t", N * V, 1)
+
+
+def product(factors: Sequence[MatrixExpr]) -> MatrixExpr:
+    flat = [part for factor in factors for part in (factor.args if isinstance(factor, MatMul) else [factor])]
+    return flat[0] if len(flat) == 1 else MatMul(*flat)
+
+
+def summed(addends: Sequence[MatrixExpr]) -> MatrixExpr:
+    """Unevaluated, which keeps the order: sympy would sort layer 10 before layer 2."""
+    flat = [part for addend in addends for part in (addend.args if isinstance(addend, MatAdd) else [addend])]
+    return flat[0] if len(flat) == 1 else MatAdd(*flat)
+
+
+def pattern(head: object) -> MatrixSymbol:
+    return MatrixSymbol(f"A^{head}", N, N)
+
+
+def ov(head: object) -> MatrixSymbol:
+    return MatrixSymbol(f"W_OV^{head}", D, D)
+
+
+@cache
+def operator(step: Step, rule: str) -> MatrixExpr:
+    if rule == "frozen":
+        return KroneckerProduct(pattern(step.node), ov(step.node))
+    name = f"{step.port.upper()}^{step.node}" if isinstance(step.node, Head) else f"M^{step.node.layer}"
+    return MatrixSymbol(name, N * D, N * D)
+
+
+def unembedding(rule: str) -> MatrixExpr:
+    return KroneckerProduct(Identity(N), W_U) if rule == "frozen" else MatrixSymbol("U", N * V, N * D)
+
+
+def source_term(source: Source, rule: str, applied: bool) -> MatrixExpr:
+    """What a source writes to the stream, or for `bU` to the logits."""
+    if source.kind == "tok":
+        embedding = KroneckerProduct(Identity(N), W_E) if rule == "frozen" else MatrixSymbol("E", N * D, N * V)
+        return product([embedding, TOKENS]) if applied else embedding
+    if source.kind == "bU":
+        return MatrixSymbol("b_U", N * V, 1)
+    name = {"pos": "p", "bm": "b_M"}.get(source.kind, source.kind)
+    return MatrixSymbol(name if source.layer is None else f"{name}^{source.layer}", N * D, 1)
+
+
+def is_applied(graph: Graph) -> bool:
+    return sum(len(stage.sources) for stage in graph.stages) > 1
+
+
+def term(path: Path, applied: bool = False) -> MatrixExpr:
+    source = source_term(path.source, path.rule, applied)
+    if path.source.kind == "bU":
+        return source
+    if path.rule != "frozen":
+        return product([unembedding(path.rule), *(operator(step, path.rule) for step in path.steps[::-1]), source])
+    heads = [step.node for step in reversed(path.steps)]
+    across = product([pattern(head) for head in heads] or [Identity(N)])
+    if path.source.kind != "tok":
+        return product([KroneckerProduct(across, product([W_U, *map(ov, heads)])), source])
+    whole = KroneckerProduct(across, product([W_U, *map(ov, heads), W_E]))
+    return product([whole, TOKENS]) if applied else whole
+
+
+def total(paths: Iterable[Path], graph: Graph) -> MatrixExpr:
+    applied = is_applied(graph)
+    return summed([term(path, applied) for path in paths] or [zero(graph)])
+
+
+def zero(graph: Graph) -> MatrixExpr:
+    return ZeroMatrix(N * V, 1 if is_applied(graph) else N * V)
