@@ -44,8 +44,7 @@ class Transformer(nn.Module):
             normed = F.layer_norm(x, [D_MODEL])
             placed = normed + self.W_pos[: ids.shape[1]]
             q, k, v = (
-                y.unflatten(-1, (N_HEADS, D_HEAD)).transpose(1, 2)
-                for y in (placed @ W_Q, placed @ W_K, normed @ W_V)
+                y.unflatten(-1, (N_HEADS, D_HEAD)).transpose(1, 2) for y in (placed @ W_Q, placed @ W_K, normed @ W_V)
             )
             z = (q / D_HEAD**0.5 @ k.mT + future).softmax(-1) @ v
             x = x + z.transpose(1, 2).flatten(2) @ W_O
@@ -89,8 +88,7 @@ def encode(tokenizer: Tokenizer, blocks: list[str]) -> Tensor:
 
 
 def draw_batch(tokens: Tensor, repeats: float) -> Tensor:
-    """Rows of text after a BOS. A share of them repeat a few random tokens instead: on text alone
-    a model this small takes far longer to form induction heads."""
+    """Rows of text after a BOS. A share of them repeat a few random tokens instead."""
     rows = tokens[torch.randint(len(tokens) - N_CTX, (BATCH, 1)) + torch.arange(N_CTX)]
     for row in rows[: round(BATCH * repeats)]:
         period = int(torch.randint(8, 49, ()))
@@ -100,10 +98,23 @@ def draw_batch(tokens: Tensor, repeats: float) -> Tensor:
     return F.pad(rows, (1, 0))
 
 
-def fit(model: Transformer, tokens: Tensor, steps: int, repeats: float, bfloat16: bool) -> None:
-    optimiser = torch.optim.AdamW(
-        model.parameters(), LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True
-    )
+def draw_repeats(commonest: Tensor, progress: float) -> Tensor:
+    """A warm-up batch, all repeats. It starts with short rows from 64 tokens, and grows to whole rows from all.
+
+    With a vocabulary this large and a model this small, induction heads do not form from the mix alone
+    in 20M tokens. They form in a few hundred of these steps, and the mix then keeps them.
+    """
+    pool = commonest[: round(64 * (len(commonest) / 64) ** progress)]
+    length = round(N_CTX / 4 * 4**progress)
+    rows = BATCH * N_CTX // 2 // length
+    period = torch.randint(4, length // 2 + 1, (rows, 1))
+    return F.pad(pool[torch.randint(len(pool), (rows, length))].gather(1, torch.arange(length) % period), (1, 0))
+
+
+def fit(model: Transformer, tokens: Tensor, steps: int, warm_up: int, repeats: float, bfloat16: bool) -> None:
+    steps += warm_up
+    commonest = tokens.bincount().argsort(descending=True, stable=True)
+    optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / 100, 1.0, 2.5 * (1 - step / steps))
     )
@@ -111,8 +122,9 @@ def fit(model: Transformer, tokens: Tensor, steps: int, repeats: float, bfloat16
     with Progress(console=console) as progress:
         task = progress.add_task("training", total=steps)
         for step in range(steps):
+            batch = draw_repeats(commonest, step / warm_up) if step < warm_up else draw_batch(tokens, repeats)
             with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-                loss = model.loss(draw_batch(tokens, repeats))
+                loss = model.loss(batch)
             optimiser.zero_grad()
             torch.autograd.backward(loss)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -153,12 +165,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4000, help=f"of {BATCH * N_CTX} tokens each")
     parser.add_argument("--repeats", type=float, default=0.25, help="share of rows that repeat random tokens")
+    parser.add_argument("--warm-up", type=int, default=2500, help="earlier steps, on repeated random tokens alone")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true", help="faster on processors that have bfloat16")
     parser.add_argument("--text-folder", type=Path, help="for the tokenizer and counts, if not OUT")
     args = parser.parse_args()
-    if args.layers < 0 or args.steps < 1 or not 0 <= args.repeats <= 1:
-        parser.error("give --layers of 0 or more, --steps of 1 or more and --repeats from 0 to 1")
+    if min(args.layers, args.warm_up) < 0 or args.steps < 1 or not 0 <= args.repeats <= 1:
+        parser.error("give --layers and --warm-up of 0 or more, --steps of 1 or more and --repeats from 0 to 1")
     if (args.out / "config.json").exists():
         parser.error(f"{args.out} already holds a model: name a new folder")
     try:
@@ -174,7 +187,7 @@ def main() -> None:
     tokenizer = train_tokenizer(blocks)
     tokens = encode(tokenizer, blocks)
     model = Transformer(args.layers, tokenizer.get_vocab_size())
-    fit(model, tokens, args.steps, args.repeats, args.bfloat16)
+    fit(model, tokens, args.steps, args.warm_up, args.repeats, args.bfloat16)
 
     text_folder = args.text_folder or args.out
     save_text(text_folder, tokenizer, tokens, held_out)

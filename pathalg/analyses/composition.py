@@ -10,6 +10,7 @@ from torch import Tensor
 from pathalg.analyses.weights import Weights
 from pathalg.errors import PathalgError, whole
 from pathalg.graph.nodes import PORTS
+from pathalg.graph.shape import Shape
 from pathalg.loading.model import load
 from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
@@ -23,6 +24,7 @@ class Composition(Result):
     baseline: float  # what random matrices score
     pairs: list[Record]  # every {from, to, port, score}, highest first; the baseline is not taken off
     _top: int
+    _shape: Shape
     _about: list[str]
 
     def records(self) -> list[Record]:
@@ -33,7 +35,9 @@ class Composition(Result):
 
     def _table(self) -> Table:
         rows = [pair | {"above baseline": pair["score"] - self.baseline} for pair in self.pairs[: self._top]]
-        below = [f"the top {len(rows)} of {len(self.pairs):,} pairs; the random baseline is {number(self.baseline, '')}"]
+        below = [
+            f"the top {len(rows)} of {len(self.pairs):,} pairs; the random baseline is {number(self.baseline, '')}"
+        ]
         return Table(self._about, rows, below)
 
 
@@ -62,7 +66,9 @@ def composition(model: Any, *, top: int = 20, offset: int = 0) -> Composition:
         earlier.append(_thin(v, o))
     pairs.sort(key=lambda pair: -pair["score"])
     # For independent isotropic matrices the mean square of the score is 1 / d_model.
-    return Composition(weights.network.d_model**-0.5, pairs, top, [f"{shape.name}: composition", *weights.notes()])
+    return Composition(
+        weights.network.d_model**-0.5, pairs, top, shape, [f"{shape.name}: composition", *weights.notes()]
+    )
 
 
 def _thin(outer: Tensor, inner: Tensor) -> Tensor:

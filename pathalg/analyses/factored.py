@@ -62,7 +62,9 @@ class FactoredMatrix(Result):
         """All but those that the thin middle forces to zero: λ(AB) = λ(BA)."""
         if self.shape[0] != self.shape[1]:
             raise PathalgError(f"a matrix of shape {self.shape} has no eigenvalues: use svd()")
-        values: Tensor = torch.linalg.eigvals(self.right @ self.left if len(self.right) < len(self.left) else self.dense())
+        values: Tensor = torch.linalg.eigvals(
+            self.right @ self.left if len(self.right) < len(self.left) else self.dense()
+        )
         return values
 
     def norm(self) -> float:

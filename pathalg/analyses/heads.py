@@ -73,7 +73,10 @@ def heads(model: Any, head: str | None = None, *, offset: int = 0) -> Heads:
         records.append({"head": name, **scores, "induction_qk": match, "via": via and str(via)})
 
     if chosen is not None and len(chosen) > 1:
-        ov, pattern = weights.ov(chosen), virtual_pattern(head_patterns(weights.machine, ids.tolist(), chosen)[0], chosen)
+        ov, pattern = (
+            weights.ov(chosen),
+            virtual_pattern(head_patterns(weights.machine, ids.tolist(), chosen)[0], chosen),
+        )
         values = torch.linalg.eigvals(ov.right @ round_trip @ ov.left)
         add(" ".join(map(str, chosen)), values, _looks(pattern[:, None], period)[0], None, None)
     for layer in track(range(shape.n_layers), "heads") if not records else ():
@@ -100,7 +103,9 @@ def _repeats(weights: Weights) -> tuple[Tensor, int]:
     if period < 2:
         raise PathalgError(f"{weights.model.name}'s context or vocabulary is too small to repeat two tokens")
     random = torch.Generator().manual_seed(0)
-    ids = torch.stack([pool[torch.randperm(len(pool), generator=random)[:period]] for _ in range(SEQUENCES)]).repeat(1, 2)
+    ids = torch.stack([pool[torch.randperm(len(pool), generator=random)[:period]] for _ in range(SEQUENCES)]).repeat(
+        1, 2
+    )
     return ids if bos is None else F.pad(ids, (1, 0), value=bos), period
 
 

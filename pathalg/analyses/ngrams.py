@@ -50,7 +50,9 @@ class Counts:
 
     def after(self, token: int) -> Tensor:
         mine = self.bigrams // len(self.tokens) == token
-        return torch.zeros_like(self.tokens).index_add_(0, self.bigrams[mine] % len(self.tokens), self.bigram_counts[mine])
+        return torch.zeros_like(self.tokens).index_add_(
+            0, self.bigrams[mine] % len(self.tokens), self.bigram_counts[mine]
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,14 +69,20 @@ class Bigrams(Result):
 
     def _table(self) -> Table:
         rows = [
-            {"token": quoted(r["token"]), "direct path": _list(r["outputs"]), "corpus": r["corpus"] and _list(r["corpus"])}
+            {
+                "token": quoted(r["token"]),
+                "direct path": _list(r["outputs"]),
+                "corpus": r["corpus"] and _list(r["corpus"]),
+            }
             for r in self.rows
         ]
         below = []
         if self.correlation is not None:
             seen = f"over bigrams seen {LEAST_COUNT} times or more"
             below = [f"correlation with the corpus's log-probabilities, {seen}: {self.correlation:.3f}"]
-        return Table([f"{self._model}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"], rows, below)
+        return Table(
+            [f"{self._model}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"], rows, below
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -173,7 +181,10 @@ def trigrams(
         best = scores.argsort(descending=True, stable=True)[: top * (20 if bugs else 1)]
         rows += [tables.row(i, score) for i, score in zip(sources[best].tolist(), scores[best].tolist(), strict=True)]
     rows = sorted((row for row in rows if row["bugs"] or not bugs), key=lambda row: -row["score"])[:top]
-    about = [f"{shape.name}: skip-trigrams, [source] … [destination] → [output]. Positions are left out.", *weights.notes()]
+    about = [
+        f"{shape.name}: skip-trigrams, [source] … [destination] → [output]. Positions are left out.",
+        *weights.notes(),
+    ]
     return Trigrams(rows, bugs, about + ["There are no token frequencies to weigh by."] * (counts is None))
 
 
@@ -198,7 +209,9 @@ class _Tables:
         bos = weights.model._bos()
         self.k = (self.k - (self.k.mean(0) if bos is None else self.k[bos])) * layer.scale
         self.out = weights.writers(head.layer)[head.index] @ weights.W_U
-        self.prior = self.q.new_ones(len(self.q)) if counts is None else (counts.tokens / counts.tokens.sum()).to(self.q) ** 0.1
+        self.prior = (
+            self.q.new_ones(len(self.q)) if counts is None else (counts.tokens / counts.tokens.sum()).to(self.q) ** 0.1
+        )
 
     def scores(self, sources: Tensor) -> Tensor:
         return (self.k[sources] @ self.q.T).amax(1) * (self.v[sources] @ self.out).amax(1) * self.prior[sources]

@@ -109,7 +109,9 @@ def orders(
     layers = [{"layer": i, "alone": losses[0] - alone[i], "on_top": without[i] - losses[1]} for i in range(n_layers)]
     in_context, n = None, longest - 1
     if n >= LEAST_CONTEXT:
-        early, late = (float(sums[-1, s].sum() / seen[s].sum()) for s in (slice(n // 20, 3 * n // 20), slice(3 * n // 4, n)))
+        early, late = (
+            float(sums[-1, s].sum() / seen[s].sum()) for s in (slice(n // 20, 3 * n // 20), slice(3 * n // 4, n))
+        )
         in_context = late - early
     title = f"{model.name}: loss in nats with the paths of orders 0 to k, over {counted(int(seen.sum()), 'prediction')}"
     return Orders(losses, log(model._network.d_vocab), model_loss, layers, in_context, [title, about])

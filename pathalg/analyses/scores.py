@@ -90,7 +90,8 @@ def scores(
     through = expand(graph, f"order 1-{max(1, one.layer)}")
     counts = [(len(side), through.count()) for side in direct]
     families = [
-        {"family": name, "count": counts[0][i % 2] * counts[1][i // 2], "value": None} for i, name in enumerate(FAMILIES)
+        {"family": name, "count": counts[0][i % 2] * counts[1][i // 2], "value": None}
+        for i, name in enumerate(FAMILIES)
     ]
     title = f"{model.name}: the attention score of {one}, as pairs of a query path and a key path"
     if prompt is not None or ids is not None:

@@ -18,7 +18,9 @@ from pathalg.numeric.norm import centred
 from pathalg.numeric.places import Places
 from pathalg.paths.names import parse_heads, parse_path, single_names
 
-FOLDING = "Norm gains are folded into readers, LayerNorm's centring into the weights, and W_U is centred over the vocabulary."
+FOLDING = (
+    "Norm gains are folded into readers, LayerNorm's centring into the weights, and W_U is centred over the vocabulary."
+)
 
 
 class Weights:
@@ -35,7 +37,9 @@ class Weights:
     def notes(self, qk: bool = True) -> list[str]:
         notes = [FOLDING]
         if qk and any(layer.attention.rotary for layer in self.network.layers):
-            notes.append(f"Positions are rotary, so W_QK is taken with the key {self.offset} behind the query (--offset).")
+            notes.append(
+                f"Positions are rotary, so W_QK is taken with the key {self.offset} behind the query (--offset)."
+            )
         if qk and any(layer.attention.q_norm for layer in self.network.layers):
             notes.append("The gains of the Q and K norms are in W_QK; their scales depend on the input, and are not.")
         return notes

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pathalg.errors import PathalgError, brief
+from pathalg.loading.bridge import read_bridge
 from pathalg.loading.checkpoint import Stored, stored_from
 
 
@@ -21,5 +22,8 @@ def adopt(model: Any, config: Any) -> tuple[str, Any, dict[str, Stored], object]
         )
     source = getattr(own, "_name_or_path", None)
     name = str(source or getattr(own, "model_name", None) or type(model).__name__)
-    stored = stored_from(model.state_dict(), name, copy=True)
+    if hasattr(model, "tl_parameters") and hasattr(model, "original_model"):
+        own, stored = read_bridge(model, name)
+    else:
+        stored = stored_from(model.state_dict(), name, copy=True)
     return name, own if config is None else config, stored, getattr(model, "tokenizer", source or None)

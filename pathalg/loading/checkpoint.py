@@ -59,7 +59,9 @@ def read_file(file: Path) -> dict[str, Stored]:
         state = torch.load(file, "cpu", weights_only=True, mmap=zipped)
     except Exception as error:  # the readers raise many kinds
         if "Unsupported global" in str(error):
-            raise PathalgError(f"{file} holds pickled objects, which are never run: save its state dict alone") from None
+            raise PathalgError(
+                f"{file} holds pickled objects, which are never run: save its state dict alone"
+            ) from None
         cause = reason(error).split(". ")[0]
         raise PathalgError(f"{file} is truncated or damaged ({cause}): fetch or save it again") from None
     return stored_from(state, str(file), copy=False)
@@ -108,9 +110,11 @@ def parse_device(name: object) -> torch.device:
     return device
 
 
-def assemble(plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch.dtype, device: torch.device) -> Machine:
+def assemble(
+    plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch.dtype, device: torch.device
+) -> Machine:
     """Weights that would not fit stay as the file has them, and are converted and moved as they are used."""
-    stored = {re.sub(f"^(?:{plan.prefix})", "", key): value for key, value in stored.items()}
+    stored = _unprefixed(plan, stored)
     _check(plan, stored, name)
     size = sum(s.tensor.numel() for s in stored.values()) * dtype.itemsize
     room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else physical_memory()
@@ -127,7 +131,9 @@ def assemble(plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch
             source = entry.reopen() if entry.reopen else entry.tensor
             result = source.to(device, dtype if source.ndim > 1 else arithmetic)
         if not bool(torch.stack(torch.aminmax(result)).isfinite().all()):
-            raise PathalgError(f"{name}'s tensor {key} has NaN or infinite values: use an earlier or a fresh checkpoint")
+            raise PathalgError(
+                f"{name}'s tensor {key} has NaN or infinite values: use an earlier or a fresh checkpoint"
+            )
         return result
 
     def fetch(param: Param) -> Tensor:
@@ -144,6 +150,21 @@ def assemble(plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch
     return Machine(network, arithmetic, device)
 
 
+def explained(plan: Blueprint, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """The tensors that the blueprint has a place for."""
+    known = set()
+    for param in _params(plan.network):
+        alias: Param | None = param
+        while alias is not None:
+            known.add(alias.name)
+            alias = alias.tied
+    return {key: entry for key, entry in _unprefixed(plan, stored).items() if key in known}
+
+
+def _unprefixed(plan: Blueprint, stored: dict[str, Stored]) -> dict[str, Stored]:
+    return {re.sub(f"^(?:{plan.prefix})", "", key): entry for key, entry in stored.items()}
+
+
 def _present(param: Param, stored: dict[str, Stored]) -> Param:
     """The parameter itself, or what it is tied to if it is absent or is the very same."""
     if param.tied is None:
@@ -156,14 +177,8 @@ def _present(param: Param, stored: dict[str, Stored]) -> Param:
 
 
 def _check(plan: Blueprint, stored: dict[str, Stored], name: str) -> None:
-    params = _params(plan.network)
-    wanted = {found.name: found for found in (_present(param, stored) for param in params)}
-    known = set()
-    for param in params:
-        alias: Param | None = param
-        while alias is not None:
-            known.add(alias.name)
-            alias = alias.tied
+    wanted = {found.name: found for found in (_present(param, stored) for param in _params(plan.network))}
+    known = explained(plan, stored)
     present = {key: stored[key].tensor for key in wanted if key in stored}
     faults = {
         "are quantised or not floating-point": [key for key, t in present.items() if t.dtype not in _FLOATS],

@@ -188,7 +188,9 @@ def _ids(where: str, key: str, value: Any) -> Any:
 def parse_ids(value: Any, what: str) -> list[int]:
     """Whole numbers, as a list or as text such as 5,8,3. A spreadsheet may have written 5 as 5.0."""
     words = re.split(r"[\s,]+", value.strip(" \t[]")) if isinstance(value, str) else value
-    matches = [re.fullmatch(r"(-?[0-9]{1,12})(\.0{1,2})?", str(w)) for w in (words if isinstance(words, list) else [words])]
+    matches = [
+        re.fullmatch(r"(-?[0-9]{1,12})(\.0{1,2})?", str(w)) for w in (words if isinstance(words, list) else [words])
+    ]
     if not matches or not all(matches):
         raise PathalgError(f"{what} is {brief(value)}: give whole numbers, such as 5,8,3")
     return [int(match[1]) for match in matches if match]

@@ -64,7 +64,10 @@ class Reader:
         if "baseline" in cells:
             baseline = self.prompt(cells["baseline"], "baseline")
             if len(baseline) != len(ids):
-                lines = (f"{name}: {token_line(self.model._tokens(x))}" for name, x in (("prompt", ids), ("baseline", baseline)))
+                lines = (
+                    f"{name}: {token_line(self.model._tokens(x))}"
+                    for name, x in (("prompt", ids), ("baseline", baseline))
+                )
                 raise PathalgError(
                     f"the prompt has {len(ids)} tokens and the baseline has {len(baseline)}: reword one so that "
                     "they match token for token\n" + "\n".join(lines).replace("\xa0", " ")
@@ -123,7 +126,9 @@ class Reader:
             raise PathalgError(f"the {what} is an empty set: give at least one token")
         if len(sequences) == 1:
             if len(sequences[0]) > 1:
-                self._warn("several", f"the {what} is several tokens, {self.spell(sequences[0], ' then ')}: all are scored")
+                self._warn(
+                    "several", f"the {what} is several tokens, {self.spell(sequences[0], ' then ')}: all are scored"
+                )
             return tuple((token,) for token in sequences[0])
         for ids in sequences:
             if len(ids) > 1:

@@ -63,7 +63,9 @@ class Hub(Store):
         import huggingface_hub as hub
 
         if self.pinned:
-            cached = hub.try_to_load_from_cache(self.name, file, self.options.get("cache_dir"), self.options["revision"])
+            cached = hub.try_to_load_from_cache(
+                self.name, file, self.options.get("cache_dir"), self.options["revision"]
+            )
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
         try:
@@ -83,7 +85,9 @@ class Hub(Store):
         if self.options.get("local_files_only"):
             return cached
         try:
-            return hub.list_repo_files(self.name, revision=self.options.get("revision"), token=self.options.get("token"))
+            return hub.list_repo_files(
+                self.name, revision=self.options.get("revision"), token=self.options.get("token")
+            )
         except Exception:  # what is cached will do, and a missing file is reported later
             return cached
 

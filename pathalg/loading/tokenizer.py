@@ -13,7 +13,9 @@ from pathalg.loading.store import Store
 
 # Byte-level vocabularies spell the printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+_BYTES = {chr(b): b for b in _PRINTABLE} | {
+    chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
@@ -51,7 +53,7 @@ class Tokenizer:
         spelling: str | None = self.backend.id_to_token(i)
         if spelling is None:
             return f"<{i}>"
-        text = self._decode([i])
+        text = spelling if self.backend.decoder is None else self._decode([i])
         if "\ufffd" in text and all(c in _BYTES for c in spelling):
             return bytes(_BYTES[c] for c in spelling).decode("utf-8", "backslashreplace")
         return text or spelling
@@ -81,7 +83,9 @@ def read_tokenizer(store: Store) -> Tokenizer | None:
         if whole:
             return Tokenizer(tokenizers.Tokenizer.from_str(text), special.get("bos_token"))
         backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(named.get("add_prefix_space")))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(named.get("add_prefix_space"))
+        )
         backend.decoder = tokenizers.decoders.ByteLevel()
         candidates = (*special.values(), "<|endoftext|>")
         backend.add_special_tokens([t for t in candidates if isinstance(t, str) and backend.token_to_id(t) is not None])

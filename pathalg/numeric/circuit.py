@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 
 import networkx as nx
 import torch
@@ -103,7 +103,7 @@ class Circuit(PathSet):
         if run.rule == "contrast":
             patched = patch(run, self, restore=True)
             kept = patched.effect / run.output if run.output else None
-        figures = {"value": total(run, self), "output": run.output, "faithfulness": kept}
+        figures = {"value": self._value, "output": run.output, "faithfulness": kept}
         return {"schema": SCHEMA, **run._question.fields(), **figures, "edges": self.records()}
 
     def save(self, file: files.PathLike) -> None:
@@ -135,6 +135,10 @@ class Circuit(PathSet):
 
     def _repr_html_(self) -> str:
         return self._table().html()
+
+    @cached_property
+    def _value(self) -> float:
+        return total(self._run, self)
 
     def _table(self) -> Table:
         fields = self.to_dict()

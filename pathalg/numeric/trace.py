@@ -38,9 +38,7 @@ class Recording:
 class Trace:
     """Under `contrast` it covers the positions from the first that differs, unless `whole` asks for all."""
 
-    def __init__(
-        self, machine: Machine, graph: Graph, rows: Sequence[Row], measure: str, whole: bool = False
-    ) -> None:
+    def __init__(self, machine: Machine, graph: Graph, rows: Sequence[Row], measure: str, whole: bool = False) -> None:
         self.network, self.graph, self.n_rows = machine.network, graph, len(rows)
         feeds = self.feeds = [feed for row in rows for feed in row]
         self.contrast = graph.rule == "contrast"

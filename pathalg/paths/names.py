@@ -21,8 +21,7 @@ def check(name: Name, graph: Graph) -> None:
             raise name.place.error(f"no head {bare}: {shape.name} has heads 0.0 to {last}")
     if name.port in ("q", "k") and graph.rule != "contrast":
         raise name.place.error(
-            f"under the {graph.rule} rule heads are entered by v only: "
-            "give a baseline, or ask for the contrast rule"
+            f"under the {graph.rule} rule heads are entered by v only: give a baseline, or ask for the contrast rule"
         )
     if name.kind in ("m", "bm") and not shape.mlp:
         raise name.place.error(f"{shape.name} has no MLPs: leave this out")

@@ -84,8 +84,7 @@ class Sweep(Result):
 
     def records(self) -> list[Record]:
         return [
-            {"sender": name, "effect": p.effect, "standard_error": p.standard_error}
-            for name, p in self.patches.items()
+            {"sender": name, "effect": p.effect, "standard_error": p.standard_error} for name, p in self.patches.items()
         ]
 
     def _fields(self) -> Record:

@@ -33,7 +33,7 @@ class Expansion:
             lines.append(f"… and {len(product) - MAX_FACTORED_LINES:,} more lines, which --format json has")
         width = min(30, max((len(str(path)) for path, _ in self.terms), default=0))
         for order, group in groupby(self.terms, lambda pair: pair[0].order):
-            lines += ["", self._group(order)]
+            lines += ["", self.group(order)]
             for path, expr in group:
                 lines += text_lines([f"  {path:{width}} ", *TEXT.pieces(expr)], width + 6)
         if self.unlisted:
@@ -53,7 +53,7 @@ class Expansion:
                 rows += latex_rows(left.removesuffix(" ="), [f"= {first}", *rest])
         for i, (path, expr) in enumerate(self.terms):
             first, *rest = LATEX.pieces(expr)
-            note = self._group(path.order) if i == 0 or self.terms[i - 1][0].order != path.order else ""
+            note = self.group(path.order) if i == 0 or self.terms[i - 1][0].order != path.order else ""
             rows += latex_rows("" if i else "T", [f"{'{}+' if i else '='} {first}", *rest], note)
         if self.unlisted and self.terms:
             rows.append(f"&{{}}+ \\dots \\tag*{{{magnitude(self.unlisted)} more}}")
@@ -73,7 +73,7 @@ class Expansion:
             ],
         }
 
-    def _group(self, order: int) -> str:
+    def group(self, order: int) -> str:
         direct = "direct path" + "s" * (sum(path.order == 0 for path, _ in self.terms[:LISTED_WHOLE]) > 1)
         return {0: direct, 1: "heads", 2: "virtual heads"}.get(order, f"virtual heads of order {order}")
 

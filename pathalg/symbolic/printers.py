@@ -64,7 +64,9 @@ class Printer:
             heads = set(re.findall(r"\^\{(\d+)\.(\d+)\}", " ".join(pieces)))
             if len(heads) == 1 and isinstance(addend, MatrixSymbol | KroneckerProduct):
                 layer, index = heads.pop()
-                alike.setdefault((layer, " ".join(pieces).replace(f"{layer}.{index}", "h")), []).append((int(index), pieces))
+                alike.setdefault((layer, " ".join(pieces).replace(f"{layer}.{index}", "h")), []).append(
+                    (int(index), pieces)
+                )
             else:
                 alike[i,] = [(0, pieces)]
         for key, members in alike.items():
@@ -108,4 +110,8 @@ def latex_rows(left: str, pieces: list[str], note: str = "") -> list[str]:
 
 def aligned(rows: list[str]) -> str:
     """Rows as one display, for a document that uses amsmath. A long one may break across pages."""
-    return "\\begin{align*}\n" + (" \\displaybreak[0]\\\\\n" if len(rows) > 24 else " \\\\\n").join(rows) + "\n\\end{align*}"
+    return (
+        "\\begin{align*}\n"
+        + (" \\displaybreak[0]\\\\\n" if len(rows) > 24 else " \\\\\n").join(rows)
+        + "\n\\end{align*}"
+    )

@@ -16,7 +16,9 @@ def _gain(stored: Any) -> Any:
 
 
 def _stack(config: Settings, activation: str) -> Blueprint:
-    config = config.with_defaults(vocab_size=256000, head_dim=256, max_position_embeddings=8192, tie_word_embeddings=True)
+    config = config.with_defaults(
+        vocab_size=256000, head_dim=256, max_position_embeddings=8192, tie_word_embeddings=True
+    )
     plan = stack(config, 2, "qkvo" * config.flag("attention_bias"), activation, _gain)
     return replace(plan, network=replace(plan.network, embed_scale=plan.network.d_model**0.5))
 
@@ -48,7 +50,9 @@ def read_gemma2(config: Settings, period: int = 2) -> Blueprint:
 
     def layer(i: int, plain: Layer[Param]) -> Layer[Param]:
         names = ("post_attention", "pre_feedforward", "post_feedforward")
-        after, before_mlp, after_mlp = (rms_norm(config, f"layers.{i}.{n}_layernorm", network.d_model, _gain) for n in names)
+        after, before_mlp, after_mlp = (
+            rms_norm(config, f"layers.{i}.{n}_layernorm", network.d_model, _gain) for n in names
+        )
         attention = replace(plain.attention, scale=scale, cap=cap, window=windows[i], out_norm=after)
         return Layer(attention, plain.mlp and replace(plain.mlp, norm=before_mlp, out_norm=after_mlp))
 
@@ -64,7 +68,9 @@ def read_gemma3_text(config: Settings) -> Blueprint:
     plan = with_head_norms(config, read_gemma2(plain, config.size("sliding_window_pattern", 6)), _gain)
     by_kind = config.section("rope_parameters")
     full = Settings(
-        {**by_kind.section("full_attention").fields, **config.section("rope_scaling").fields}, config.name, config.refusals
+        {**by_kind.section("full_attention").fields, **config.section("rope_scaling").fields},
+        config.name,
+        config.refusals,
     ).with_defaults(rope_theta=config.get("rope_theta", 1e6))
     local = by_kind.section("sliding_attention").with_defaults(rope_theta=config.get("rope_local_base_freq", 1e4))
     n_ctx = plan.network.n_ctx

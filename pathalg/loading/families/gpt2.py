@@ -23,7 +23,9 @@ def read(config: Settings) -> Blueprint:
         up, down = conv(f"h.{i}.mlp.c_fc", d, d_mlp), conv(f"h.{i}.mlp.c_proj", d_mlp, d)
         return Layer(
             Attention(layer_norm(f"h.{i}.ln_1", d, eps), q, k, v, o, n_heads, d_head, scale),
-            FeedForward(layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")),
+            FeedForward(
+                layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")
+            ),
         )
 
     embed = Param("wte.weight", (d_vocab, d))

@@ -23,7 +23,9 @@ def read(config: Settings) -> Blueprint:
         up, down = linear(f"h.{i}.mlp.c_fc", d_mlp, d, True), linear(f"h.{i}.mlp.c_proj", d, d_mlp, True)
         return Layer(
             Attention(layer_norm(f"h.{i}.ln_1", d, eps), q, k, v, o, n_heads, d_head, 1.0, window=windows[i]),
-            FeedForward(layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")),
+            FeedForward(
+                layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")
+            ),
         )
 
     embed, pos = Param("wte.weight", (d_vocab, d)), Param("wpe.weight", (n_ctx, d))

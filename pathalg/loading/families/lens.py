@@ -17,7 +17,9 @@ _UNSUPPORTED = {
 
 def read(config: Settings) -> Blueprint:
     if config.get("d_model") is None:
-        raise config.error("there is no model_type, as Hugging Face models have, and no d_model, as TransformerLens's do")
+        raise config.error(
+            "there is no model_type, as Hugging Face models have, and no d_model, as TransformerLens's do"
+        )
     d, indices = config.size("d_model"), config.layers("n_layers")
     d_head, d_vocab, n_ctx = config.size("d_head", most=MAX_D_HEAD), config.size("d_vocab"), config.size("n_ctx")
     n_heads = d // d_head if config.get("n_heads", -1) == -1 else config.heads("n_heads")

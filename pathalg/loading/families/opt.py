@@ -30,4 +30,6 @@ def read(config: Settings) -> Blueprint:
     last = None if config.flag("_remove_final_layer_norm") else norm("final_layer_norm")
     unembed = unembedding(embed, config.flag("tie_word_embeddings", True))
     pos = Param("embed_positions.weight", (n_ctx + 2, d), lambda w: w[2:])
-    return Blueprint(Network(embed, layers, last, unembed, d, d_vocab, n_ctx, pos), bos=2, prefix=r"(model\.)?decoder\.")
+    return Blueprint(
+        Network(embed, layers, last, unembed, d, d_vocab, n_ctx, pos), bos=2, prefix=r"(model\.)?decoder\."
+    )

@@ -24,4 +24,6 @@ def read_qwen2(config: Settings, biased: str = "qkv") -> Blueprint:
 
 
 def read_qwen3(config: Settings) -> Blueprint:
-    return with_head_norms(config, read_qwen2(config.with_defaults(head_dim=128), "qkvo" * config.flag("attention_bias")))
+    return with_head_norms(
+        config, read_qwen2(config.with_defaults(head_dim=128), "qkvo" * config.flag("attention_bias"))
+    )

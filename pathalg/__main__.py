@@ -1,0 +1,3 @@
+from pathalg.cli.main import main
+
+main()

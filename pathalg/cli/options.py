@@ -1,0 +1,194 @@
+"""Groups of options that commands share. A command takes a group as one argument."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import pathalg as pa
+from pathalg import files
+from pathalg.cli import ranks
+from pathalg.errors import PathalgError, brief
+from pathalg.loading.prompts import parse_ids
+from pathalg.memory import DEFAULT_BUDGET
+from pathalg.results.table import dumps
+
+if TYPE_CHECKING:
+    from pathalg.loading.model import Model
+    from pathalg.numeric.run import Run
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def switch(name: str, help: str) -> Any:
+    return Option(name, help=help)
+
+
+Pattern = Annotated[str | None, Argument(help="Which paths, such as '9.9' or 'through 8.6'. All if left out.")]
+Rule = Annotated[
+    str | None, option("RULE", "frozen, gate or contrast. Default: contrast with a baseline, else frozen.")
+]
+Top = Annotated[int, Option(metavar="K", help="How many to list.")]
+Json = Annotated[bool, switch("--json", "Print JSON.")]
+Memory = Annotated[float, Option(metavar="GB", help="The memory budget, beside the weights.")]
+Offset = Annotated[int, Option(metavar="N", help="Under rotary positions, how far the key is behind the query.")]
+Positions = Annotated[bool, switch("--positions", "Tell apart the tokens that each step writes.")]
+Prove = Annotated[bool, switch("--prove", "Guarantee that no larger path was missed.")]
+Check = Annotated[bool, switch("--check", "Patch each listed path, in both directions.")]
+
+
+@dataclass
+class Source:
+    model: Annotated[str, Argument(help="A bundled name, a hub name, a folder, or a shape such as 2x4 or 12x12+mlp.")]
+    revision: Annotated[str | None, option("REV", "A hub branch, tag or commit.")] = None
+
+    def load(self) -> "Model":
+        return pa.load(self.model, revision=self.revision)
+
+
+@dataclass
+class Weights(Source):
+    dtype: Annotated[str, Option(metavar="TYPE", help="float32, float64, or bfloat16 with float32 arithmetic.")] = (
+        "float32"
+    )
+    device: Annotated[str, Option(metavar="NAME", help="A torch device.")] = "cpu"
+
+    def load(self) -> "Model":
+        return pa.load(self.model, revision=self.revision, dtype=self.dtype, device=ranks.own_device(self.device))
+
+
+@dataclass
+class Prompt:
+    prompt: Annotated[str | None, option("TEXT", "The input.")] = None
+    ids: Annotated[str | None, option("IDS", "The input as token ids, such as 5,8,3.")] = None
+    bos: Annotated[bool | None, Option("--bos/--no-bos", help="Start text with the BOS token, as is the default.")] = (
+        None
+    )
+
+    def keywords(self) -> dict[str, Any]:
+        given = dataclasses.asdict(self)
+        for name in ("ids", "baseline_ids", "target_id", "versus_id"):
+            if given.get(name) is not None:
+                given[name] = parse_ids(given[name], "--" + name.replace("_", "-"))
+        return given
+
+
+@dataclass
+class Question(Prompt):
+    baseline: Annotated[str | None, option("TEXT", "An input of as many tokens, to compare with.")] = None
+    target: Annotated[
+        list[str] | None, option("TOKEN", "What to explain. Repeat it for a set. Default: the top prediction.")
+    ] = None
+    versus: Annotated[list[str] | None, option("TOKEN", "What to subtract. Repeat it for a set.")] = None
+    baseline_ids: Annotated[str | None, option("IDS", "The baseline as token ids.")] = None
+    target_id: Annotated[str | None, option("ID", "The target as an id, or a set such as 8,9.")] = None
+    versus_id: Annotated[str | None, option("ID", "The versus as an id, or a set.")] = None
+    data: Annotated[
+        str | None, option("FILE", "Rows of prompt, baseline, target and versus: CSV, TSV, JSON(L) or lines.")
+    ] = None
+    baseline_embedding: Annotated[str | None, option("mean", "As the baseline, the mean embedding at every token.")] = (
+        None
+    )
+    position: Annotated[int | None, option("N", "The position whose prediction is explained. Default: the last.")] = (
+        None
+    )
+    rule: Rule = None
+    measure: Annotated[str, Option(metavar="NAME", help="logit or logprob; for patch, also kl.")] = "logit"
+    memory: Memory = DEFAULT_BUDGET
+
+    def trace(self, model: "Model", pattern: str | None = None) -> "Run":
+        """The pattern is checked first, since that needs no weights."""
+        contrast = self.baseline or self.baseline_ids or self.baseline_embedding
+        if pattern is not None and not self.data:
+            pa.expand(model, pattern, rule=self.rule or ("contrast" if contrast else "frozen"))
+        given = self.keywords()
+        for name in ("target", "versus", "target_id", "versus_id"):
+            given[name] = dict.fromkeys(given[name]).keys() if given[name] else None  # a set that keeps its order
+        return pa.trace(model, **given, distributed=ranks.join())
+
+
+@dataclass
+class Output:
+    json: Json = False
+    save: Annotated[str | None, option("FILE", "Save the result as .json or .csv.")] = None
+    draw: Annotated[str | None, option("FILE", "Draw it as .svg, .png or .pdf, or a diagram as .dot.")] = None
+    view: Annotated[str | None, option("NAME", "Which picture, where the command's help names several.")] = None
+
+    def prepare(self, kind: str) -> None:
+        """Refuse a file that cannot be written, before the work."""
+        if self.save is not None:
+            files.check_output(self.save, ("json", "csv"))
+        if self.draw is not None:
+            from pathalg.rendering.render import check
+
+            check(kind, self.draw, self.view)
+        elif self.view is not None:
+            raise PathalgError("--view chooses a picture: give --draw FILE too")
+
+    def show(self, result: Any, names: Any = None) -> None:
+        """The result is printed first, so that a picture which is refused does not lose it."""
+        text = dumps(result.to_dict()) if self.json else str(result)
+        if ranks.leads():
+            try:
+                print(text, flush=True)
+            finally:
+                if self.save is not None:
+                    result.save(self.save)
+                if self.draw is not None:
+                    pa.render(result, self.draw, view=self.view, names=names)
+
+
+@dataclass
+class Names:
+    name: Annotated[
+        list[str] | None, option("GROUP=HEADS", "Name heads in the diagram, as in 'name mover=9.6,9.9'.")
+    ] = None
+    label_heads: Annotated[bool, switch("--label-heads", "Name heads by the scores of the heads command.")] = False
+
+    def of(self, model: "Model | None") -> Any:
+        from pathalg.graph.lower import lower
+        from pathalg.rendering.circuits import group_names
+
+        if self.label_heads:
+            if self.name or model is None:
+                raise PathalgError("--label-heads needs a model, and cannot go with --name: use one of them")
+            return pa.heads(model)
+        groups: dict[str, list[str]] = {}
+        for text in self.name or ():
+            group, _, members = text.rpartition("=")
+            if not group:
+                raise PathalgError(f"--name is {brief(text)}: write GROUP=HEADS, as in 'name mover=9.6,9.9'")
+            groups.setdefault(group, []).append(members)
+        if model is not None and groups:
+            group_names(lower(model._shape, "gate"), groups)
+        return groups
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each group's fields as parameters, and hand the command the groups."""
+    groups: dict[str, Any] = {}
+    parameters = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += list(inspect.signature(groups[name]).parameters.values())
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flat(**given: Any) -> None:
+        built = {
+            n: group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)}) for n, group in groups.items()
+        }
+        command(**built, **given)
+
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat.__dict__["__signature__"] = inspect.Signature(keywords)
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat

@@ -1,0 +1,122 @@
+"""The commands for the paper's analyses."""
+
+from typing import Annotated
+
+from typer import Argument
+
+import pathalg as pa
+from pathalg.cli.options import Memory, Names, Offset, Output, Prompt, Top, Weights, option, switch
+from pathalg.errors import PathalgError
+from pathalg.memory import DEFAULT_BUDGET
+
+
+def matrix(
+    source: Weights,
+    ov: Annotated[
+        str | None, option("HEAD", "The OV circuit of a head, or of a virtual head such as '0.1 1.3'.")
+    ] = None,
+    qk: Annotated[str | None, option("HEAD", "The QK circuit of a head.")] = None,
+    term: Annotated[str | None, option("PATH", "The matrix of a term, such as 'tok 0.1 1.3'.")] = None,
+    writer: Annotated[
+        str | None, option("NAME", "With --reader, a virtual weight: from tok, pos, a head or an MLP.")
+    ] = None,
+    reader: Annotated[str | None, option("NAME", "To a port such as 1.3:k, an MLP, or logits.")] = None,
+    offset: Offset = 0,
+    *,
+    output: Output,
+) -> None:
+    """The norm, singular values and eigenvalue score of a circuit or a virtual weight."""
+    output.prepare("FactoredMatrix")
+    output.show(pa.matrix(source.load(), ov=ov, qk=qk, term=term, writer=writer, reader=reader, offset=offset))
+
+
+def bigrams(
+    source: Weights,
+    token: Annotated[list[str] | None, option("TOKEN", "A token to look up. It may be repeated.")] = None,
+    token_id: Annotated[list[int] | None, option("ID", "The same, as an id.")] = None,
+    top: Top = 10,
+    *,
+    output: Output,
+) -> None:
+    """What the direct path predicts after common tokens, beside the corpus."""
+    output.prepare("Bigrams")
+    output.show(pa.bigrams(source.load(), [*(token or ()), *(token_id or ())] or None, top=top))
+
+
+def trigrams(
+    weights: Weights,
+    head: Annotated[str | None, Argument(help="A head, such as 0.3. All if left out.")] = None,
+    source: Annotated[str | None, option("TOKEN", "Only this source token.")] = None,
+    source_id: Annotated[int | None, option("ID", "The same, as an id.")] = None,
+    top: Top = 10,
+    bugs: Annotated[bool, switch("--bugs", "Show the crossed pairs that the corpus never has.")] = False,
+    offset: Offset = 0,
+    *,
+    output: Output,
+) -> None:
+    """Skip-trigrams, from the QK and OV circuits."""
+    output.prepare("Trigrams")
+    if source is not None and source_id is not None:
+        raise PathalgError("give --source or --source-id, not both")
+    given = source_id if source is None else source
+    output.show(pa.trigrams(weights.load(), head, source=given, top=top, bugs=bugs, offset=offset))
+
+
+def heads(
+    source: Weights,
+    head: Annotated[str | None, Argument(help="A head, or a virtual head such as '0.1 1.3'. All if left out.")] = None,
+    offset: Offset = 0,
+    *,
+    output: Output,
+) -> None:
+    """Copying, previous-token, duplicate-token and induction scores. Views: maps, scatter, eigenvalues."""
+    output.prepare("Heads")
+    output.show(pa.heads(source.load(), head, offset=offset))
+
+
+def composition(source: Weights, top: Top = 20, offset: Offset = 0, *, output: Output, names: Names) -> None:
+    """Q-, K- and V-composition for every pair of heads."""
+    output.prepare("Composition")
+    model = source.load()
+    output.show(pa.composition(model, top=top, offset=offset), names.of(model))
+
+
+def scores(
+    source: Weights,
+    head: Annotated[str, Argument(help="A head, such as 1.3.")],
+    prompt: Prompt,
+    query: Annotated[int | None, option("N", "The query's position. Default: the last.")] = None,
+    key: Annotated[int | None, option("N", "The key's position. Default: the one that scores highest.")] = None,
+    top: Top = 20,
+    *,
+    output: Output,
+) -> None:
+    """A head's attention score as pairs of a query path and a key path: terms, or with a prompt, values."""
+    output.prepare("Scores")
+    output.show(pa.scores(source.load(), head, **prompt.keywords(), query=query, key=key, top=top))
+
+
+def orders(
+    source: Weights,
+    prompt: Prompt,
+    text: Annotated[str | None, option("FILE", "A text file. Default: a bundled model's held-out text.")] = None,
+    memory: Memory = DEFAULT_BUDGET,
+    *,
+    output: Output,
+) -> None:
+    """The loss with paths kept up to each order, and the in-context learning score."""
+    output.prepare("Orders")
+    output.show(pa.orders(source.load(), **prompt.keywords(), text=text, memory=memory))
+
+
+def attention(
+    source: Weights,
+    head: Annotated[str, Argument(help="A head, or a virtual head such as '0.1 1.3'.")],
+    prompt: Prompt,
+    weighted: Annotated[bool, switch("--weighted", "Multiply by the norm of each source's value.")] = False,
+    *,
+    output: Output,
+) -> None:
+    """The attention pattern of a head or a virtual head."""
+    output.prepare("Attention")
+    output.show(pa.attention(source.load(), head, **prompt.keywords(), weighted=weighted))

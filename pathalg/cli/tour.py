@@ -1,0 +1,48 @@
+"""The commands that need nothing but the package: the bundled models, and a demonstration on one."""
+
+from typing import Annotated
+
+from typer import Option
+
+import pathalg as pa
+from pathalg.cli.options import Json
+from pathalg.loading.store import BUNDLED
+from pathalg.results.table import SCHEMA, Table, dumps, wrapped
+
+QUESTION = {
+    "prompt": "Captain Ahab spoke to the men, and Captain",
+    "baseline": "Captain Ahab spoke to the men, and Captain",
+    "target": " Ahab",
+}
+
+
+def models(json: Json = False) -> None:
+    """List the models that ship with the package."""
+    loaded = {name: pa.load(name) for name in BUNDLED}
+    rows = [{"name": n, "layers": m.n_layers, "heads": m.n_heads, "about": BUNDLED[n]} for n, m in loaded.items()]
+    below = ["MODEL may also be a hub name such as gpt2, a folder, or a shape such as 2x4."]
+    print(dumps({"schema": SCHEMA, "models": rows}) if json else Table([], rows, below).text())
+
+
+def demo(
+    draw: Annotated[str, Option(metavar="FILE", help="Where to draw the circuit.")] = "demo.svg", json: Json = False
+) -> None:
+    """Find the induction circuit of a bundled model, with no download."""
+    from pathalg.rendering.render import check
+    from pathalg.symbolic.expansion import Expansion
+
+    def say(text: str, result: object = None) -> None:
+        if not json:
+            print(wrapped([text]), *([] if result is None else [result]), sep="\n\n", end="\n\n", flush=True)
+
+    check("Ranking", draw, None)
+    model = pa.load("two-layer")
+    say("1. A transformer is a sum over its paths (pathalg expand two-layer).", Expansion(pa.expand(model), 3).text())
+    ranking = pa.rank(pa.trace(model, **QUESTION), top=8, prove=True)
+    say("2. Why does it repeat the name? Rank the paths against a baseline (pathalg rank).", ranking)
+    pa.render(ranking, draw, names=pa.heads(model))
+    best = ranking[0].path
+    route = ", then ".join(f"the {step.port} of head {step.node}" for step in best.steps)
+    say(f"3. The largest path enters {route}. The diagram ({draw}) names the heads by what they do.")
+    if json:
+        print(dumps(ranking.to_dict()))

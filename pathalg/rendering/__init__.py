@@ -1,0 +1,1 @@
+"""Diagrams through graphviz, plots through matplotlib, and the report page."""

@@ -1,0 +1,66 @@
+"""The look that all pictures share, and users' text made safe for graphviz's HTML-like labels."""
+
+import html
+import textwrap
+from collections.abc import Iterable
+
+import graphviz
+
+from pathalg.text import visible
+
+# Okabe and Ito's blue and orange stay apart under colour-blindness. In greyscale the orange is
+# lighter, and in diagrams it is dashed too.
+POSITIVE, NEGATIVE = "#0b62a4", "#e07b00"
+INK, MUTED, FAINT = "#1f2328", "#656d76", "#c9ced4"
+HEAD, MLP, END, LIT = "#ffffff", "#eceff2", "#fff6d9", "#cfe5f7"
+GROUPS = ("#cfe5f7", "#d3efdf", "#f5dbe9", "#fbe3c2", "#e2dcf5", "#eeeec4", "#d4eeee", "#e6ddd3")
+FONT = "Helvetica"
+
+
+def digraph(name: str, **attributes: str) -> graphviz.Digraph:
+    return graphviz.Digraph(
+        name,
+        graph_attr={"fontname": FONT, "fontsize": "12", "fontcolor": INK, "pad": "0.12", **attributes},
+        node_attr={"fontname": FONT, "fontsize": "13", "fontcolor": INK, "shape": "plain", "color": INK},
+        edge_attr={"fontname": FONT, "fontsize": "11", "fontcolor": MUTED, "arrowsize": "0.55", "color": MUTED},
+    )
+
+
+def escaped(text: str) -> str:
+    """Graphviz reads entities, and then backslash escapes such as \\N, even inside an HTML-like label."""
+    return html.escape(visible(text.replace("\xa0", " "))).replace("\\", "\\\\")
+
+
+def small(text: str, size: int = 10, colour: str = MUTED) -> str:
+    return f'<FONT POINT-SIZE="{size}" COLOR="{colour}">{escaped(text) or " "}</FONT>'
+
+
+def cell(content: str, **attributes: object) -> str:
+    return "<TD" + "".join(f' {key.upper()}="{value}"' for key, value in attributes.items()) + f">{content}</TD>"
+
+
+def table(rows: Iterable[Iterable[str]], **attributes: object) -> str:
+    settings = {"border": 0, "cellborder": 0, "cellspacing": 0, "cellpadding": 1, **attributes}
+    opening = "".join(f' {key.upper()}="{value}"' for key, value in settings.items())
+    return f"<TABLE{opening}>" + "".join(f"<TR>{''.join(row)}</TR>" for row in rows) + "</TABLE>"
+
+
+def caption(lines: Iterable[str], *legend: str, width: int = 64) -> str:
+    """A graph's label: lines of plain text, folded, and then rows of markup."""
+    folded = [part for line in lines for part in textwrap.wrap(line, width, max_lines=3, placeholder=" …")]
+    rows = [[cell(escaped(line))] for line in folded] + [[cell(row)] for row in legend]
+    return f"<{table([[cell(' ', height=6)], *rows])}>"
+
+
+def swatch(colour: str, dashed: bool = False) -> str:
+    bars = [cell("", bgcolor=colour, width=7, height=4, fixedsize="TRUE")] * 3
+    return cell(
+        table(
+            [bars],
+            cellspacing=2 * dashed,
+            cellpadding=0,
+            fixedsize="TRUE",
+            width=30 if dashed else 21,
+            height=8 if dashed else 4,
+        )
+    )
