@@ -30,15 +30,16 @@ LEAST_TEXT = 20_000
 class Transformer(nn.Module):
     def __init__(self, n_layers: int, d_vocab: int) -> None:
         super().__init__()
-        self.W_E = nn.Parameter(torch.randn(d_vocab, D_MODEL) * 0.1)
+        self.W_E = nn.Parameter(torch.randn(d_vocab, D_MODEL))
         self.W_U = nn.Parameter(torch.randn(D_MODEL, d_vocab) * 0.02)
         self.W_QKV = nn.Parameter(torch.randn(n_layers, 3, D_MODEL, N_HEADS * D_HEAD) * 0.04)
-        self.W_O = nn.Parameter(torch.randn(n_layers, N_HEADS * D_HEAD, D_MODEL) * 0.01)
+        self.W_O = nn.Parameter(torch.randn(n_layers, N_HEADS * D_HEAD, D_MODEL) * 0.03)
         angles = torch.arange(N_CTX)[:, None] * 1000 ** -torch.linspace(0, 1, D_MODEL // 2)
         self.W_pos = torch.cat([angles.sin(), angles.cos()], dim=-1)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        x = F.embedding(ids, self.W_E)
+    def forward(self, ids: Tensor, pool: Tensor | slice) -> Tensor:
+        """The logits of the tokens in `pool`, which is also what the ids index."""
+        x = F.embedding(ids, self.W_E[pool])
         future = torch.full([ids.shape[1]] * 2, -math.inf, dtype=torch.bfloat16).triu(1)
         for (W_Q, W_K, W_V), W_O in zip(self.W_QKV, self.W_O, strict=True):
             normed = F.layer_norm(x, [D_MODEL])
@@ -48,10 +49,10 @@ class Transformer(nn.Module):
             )
             z = (q / D_HEAD**0.5 @ k.mT + future).softmax(-1) @ v
             x = x + z.transpose(1, 2).flatten(2) @ W_O
-        return F.layer_norm(x, [D_MODEL]) @ self.W_U
+        return F.layer_norm(x, [D_MODEL]) @ self.W_U[:, pool]
 
-    def loss(self, ids: Tensor) -> Tensor:
-        return F.cross_entropy(self(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+    def loss(self, ids: Tensor, pool: Tensor | slice = slice(None)) -> Tensor:
+        return F.cross_entropy(self(ids[:, :-1], pool).flatten(0, 1), ids[:, 1:].flatten())
 
     def lens_state_dict(self) -> dict[str, Tensor]:
         """The weights under TransformerLens's names, in float16 to halve the file."""
@@ -98,22 +99,24 @@ def draw_batch(tokens: Tensor, repeats: float) -> Tensor:
     return F.pad(rows, (1, 0))
 
 
-def draw_repeats(commonest: Tensor, progress: float) -> Tensor:
-    """A warm-up batch, all repeats. It starts with short rows from 64 tokens, and grows to whole rows from all.
+def draw_repeats(commonest: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+    """A warm-up batch, all repeats, and the pool that it draws on: short rows from 64 tokens at first, and
+    whole rows from all by the end.
 
     With a vocabulary this large and a model this small, induction heads do not form from the mix alone
     in 20M tokens. They form in a few hundred of these steps, and the mix then keeps them.
     """
-    pool = commonest[: round(64 * (len(commonest) / 64) ** progress)]
+    progress = progress**2
+    pool = F.pad(commonest[: round(64 * (len(commonest) / 64) ** progress)], (1, 0))
     length = round(N_CTX / 4 * 4**progress)
     rows = BATCH * N_CTX // 2 // length
     period = torch.randint(4, length // 2 + 1, (rows, 1))
-    return F.pad(pool[torch.randint(len(pool), (rows, length))].gather(1, torch.arange(length) % period), (1, 0))
+    return F.pad(torch.randint(1, len(pool), (rows, length)).gather(1, torch.arange(length) % period), (1, 0)), pool
 
 
 def fit(model: Transformer, tokens: Tensor, steps: int, warm_up: int, repeats: float, bfloat16: bool) -> None:
     steps += warm_up
-    commonest = tokens.bincount().argsort(descending=True, stable=True)
+    commonest = tokens.bincount(minlength=len(model.W_E))[1:].argsort(descending=True, stable=True) + 1
     optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min((step + 1) / 100, 1.0, 2.5 * (1 - step / steps))
@@ -122,9 +125,9 @@ def fit(model: Transformer, tokens: Tensor, steps: int, warm_up: int, repeats: f
     with Progress(console=console) as progress:
         task = progress.add_task("training", total=steps)
         for step in range(steps):
-            batch = draw_repeats(commonest, step / warm_up) if step < warm_up else draw_batch(tokens, repeats)
+            batch = draw_repeats(commonest, step / warm_up) if step < warm_up else (draw_batch(tokens, repeats),)
             with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-                loss = model.loss(batch)
+                loss = model.loss(*batch)
             optimiser.zero_grad()
             torch.autograd.backward(loss)
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)

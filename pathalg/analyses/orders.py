@@ -54,7 +54,7 @@ class Orders(Result):
     def _table(self) -> Table:
         below = [f"uniform loss {self.uniform_loss:.4f}; the model's own {self.model_loss:.4f}"]
         below += [
-            f"order 1, layer {x['layer']}: lowers the loss by {x['alone']:.4f} alone, {x['on_top']:.4f} on top of the rest"
+            f"order 1, layer {x['layer']}: reduction {x['alone']:.4f} alone, {x['on_top']:.4f} on top of the rest"
             for x in self.layers
         ]
         if self.in_context is not None:

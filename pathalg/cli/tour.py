@@ -1,6 +1,6 @@
 """The commands that need nothing but the package: the bundled models, and a demonstration on one."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -9,7 +9,7 @@ from pathalg.cli.options import Json
 from pathalg.loading.store import BUNDLED
 from pathalg.results.table import SCHEMA, Table, dumps, wrapped
 
-QUESTION = {
+QUESTION: dict[str, Any] = {
     "prompt": "Captain Ahab spoke to the men, and Captain",
     "baseline": "Captain Ahab spoke to the men, and Captain",
     "target": " Ahab",

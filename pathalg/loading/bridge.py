@@ -33,7 +33,7 @@ def read_bridge(bridge: Any, name: str) -> tuple[dict[str, Any], dict[str, Store
 
 
 def _readings(bridge: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    inner = getattr(bridge.original_model, "config", None)
+    inner: Any = getattr(bridge.original_model, "config", None)
     kind = getattr(inner, "model_type", None)
     if inner is not None and kind is not None:
         state = bridge.original_model.state_dict()
@@ -41,10 +41,15 @@ def _readings(bridge: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     # Only where Q, K and V are one tensor does the bridge keep weights of its own.
     if kind in (None, "gpt2", "gpt_neox"):
         state = bridge.tl_parameters()
-        fields = {**vars(bridge.cfg), "n_key_value_heads": None}  # tl_parameters repeats shared heads
+        fields: dict[str, Any] = {**vars(bridge.cfg), "n_key_value_heads": None}  # tl_parameters repeats shared heads
         if fields.get("normalization_type") in ("LN", "RMS") and "ln_final.w" not in state:
             fields["normalization_type"] += "Pre"
+        if kind == "gpt_neox":
+            turn = blueprint(Settings(inner.to_dict(), "")).network.layers[0].attention.rotary
+            fields["rotary_dim"] = turn and 2 * len(turn.frequencies)
         yield fields, state
+        if fields.get("positional_embedding_type") == "rotary":  # its own models do not all heed this setting
+            yield fields | {"rotary_adjacent_pairs": not fields.get("rotary_adjacent_pairs")}, state
 
 
 def _agrees(bridge: Any, plan: Blueprint, stored: dict[str, Stored], name: str) -> bool:

@@ -193,7 +193,7 @@ def _check(plan: Blueprint, stored: dict[str, Stored], name: str) -> None:
     found = [f"{len(keys)} {fault} ({brief(', '.join(keys[:3]), 200)})" for fault, keys in faults.items() if keys]
     if found:
         raise PathalgError(
-            f"of {name}'s tensors, {'; '.join(found)}. Use a whole, unquantised causal language model with its own config"
+            f"of {name}'s tensors, {'; '.join(found)}. Use a whole, unquantised language model with its own config"
         )
 
 

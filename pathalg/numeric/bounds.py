@@ -95,7 +95,7 @@ class Sketch(Bounds, Carrier):
 
     def _phases(self, units: int, like: Tensor) -> tuple[Tensor, Tensor]:
         slots = self.wiring.trace.width if self.resolved else 1
-        angles = torch.rand(PROBES, 1, slots, units, 1, generator=self.random).to(like) * math.tau
+        angles = torch.rand(PROBES, 1, slots, units, 1, generator=self.random, device="cpu").to(like) * math.tau
         return angles.cos(), angles.sin()
 
 

@@ -44,7 +44,8 @@ def patched_stream(wiring: Wiring, runs: Recording) -> Tensor:
         place_of = {cell: 2 + i for i, cell in enumerate(mixed)}
         return torch.cat([runs.streams[n], new]), [*(place_of.get(i, INSIDE) for i in range(len(cells))), OUTSIDE]
 
-    streams, places = sweep(wiring.lattice, stage, (runs.streams[0], []), wiring.top)
+    start: Streams = runs.streams[0], []
+    streams, places = sweep(wiring.lattice, stage, start, wiring.top)
     return streams[places[DEAD if wiring.lattice.empty else wiring.lattice.cells[-1][0].skip]]
 
 

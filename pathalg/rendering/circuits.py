@@ -61,7 +61,7 @@ def of_composition(composition: Composition, names: object) -> Flow:
 def group_names(graph: Graph, names: Any) -> dict[str, str]:
     """A component -> its group's name, from {"name movers": "9.6,9.9"} or from what `pathalg.heads` gives."""
     if hasattr(names, "heads"):
-        return {head["head"]: name for head in names.heads if (name := _earned(head))}
+        return {head["head"]: earned for head in names.heads if (earned := _earned(head))}
     if not isinstance(names, Mapping | None):
         raise PathalgError(f"names are {brief(names, 40)}: give {{'name movers': '9.6,9.9'}}, or pathalg.heads(model)")
     groups: dict[str, str] = {}

@@ -118,8 +118,8 @@ class Flow:
         columns: dict[int, dict[int, list[Place]]] = defaultdict(lambda: defaultdict(list))
         for r, row in enumerate(rows):
             for place in row:
-                at = -1 if place[1] is None else place[1]
-                columns[at if at < 0 else at - count][r].append(place)
+                written = -1 if place[1] is None else place[1]
+                columns[written if written < 0 else written - count][r].append(place)
         left = 0.0
         for at, text in self._axis(sorted(columns)):
             column = columns.get(at, {}) if at is not None else {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib import font_manager
 from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pathalg.analyses.orders import Orders
     from pathalg.analyses.scores import Scores
 
-SETTINGS = {
+SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -223,7 +223,7 @@ def _bars(labels: Sequence[str], values: Sequence[float], axis: str, title: str,
     starts = [sum(values[:i]) if accumulate and i < len(values) - 1 else 0 for i in range(len(values))]
     colours = [POSITIVE if value >= 0 else NEGATIVE for value in values]
     bars = axes.barh(
-        range(len(names)), values, left=starts, color=colours[:-2] + [FAINT, MUTED] if accumulate else colours
+        range(len(names)), values, left=starts, color=[*colours[:-2], FAINT, MUTED] if accumulate else colours
     )
     for bar, start, value in zip(bars, starts, values, strict=True):
         bar.sticky_edges.x.clear()

@@ -1,0 +1,58 @@
+import functools
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import pathalg as pa
+from pathalg.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def reference(name):
+    return json.loads((DATA / name).read_text())
+
+
+def unavailable(reason):
+    """What a developer's machine may lack, CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or unavailable(f"{names[0]} is not installed")
+
+
+@functools.lru_cache(1)
+def hub_model(name):
+    try:
+        model = pa.load(name)
+        pa.trace(model, "a")
+    except pa.PathalgError as error:
+        unavailable(f"the hub model {name} cannot be had: {error}")
+    return model
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Run the command in an empty folder, and give its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pathalg", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,186 @@
+import json
+from functools import cache
+
+import pytest
+import slow
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pathalg as pa
+from pathalg.graph.nodes import Head, Logits, Mlp, Path, Source, Step
+from pathalg.numeric import forward
+from pathalg.numeric.norm import affine, normalise
+
+IDS, OTHER = [5, 9, 3], [5, 2, 7]
+
+
+def unrolled(model, inside):
+    """The logits of the literal tree: each port gets its own copy of all that is below it, at each position."""
+    machine = model._machine()
+    network, stages = machine.network, pa.expand(model, rule="contrast")._graph.stages
+    tok, pos, places = forward.embed(machine, [[IDS], [OTHER]])
+    inputs = (tok if pos is None else tok + pos)[:, 0]
+
+    def stream(n, steps, written):
+        if n == 0:
+            paths = (Path(Source("tok"), steps, "contrast", (at, *written)) for at in range(len(IDS)))
+            return torch.stack([inputs[int(inside(path)), at] for at, path in enumerate(paths)])
+        x, nodes = stream(n - 1, steps, written), dict.fromkeys(step.node for step in stages[n].steps)
+        layer, rows = network.layers[next(iter(nodes)).layer], []
+        for at in range(len(IDS)):
+            out, zs = 0, []
+            for node in nodes:
+
+                def below(port, node=node, at=at):
+                    return stream(n - 1, (Step(node, port), *steps), (at, *written))[None]
+
+                if isinstance(node, Mlp):
+                    out = forward.mlp_pass(0, layer.mlp, below("")).out[0, at]
+                    continue
+                a = layer.attention
+                qkv = {p: forward.place(a, p, forward.project(a, p, normalise(a.norm, below(p)), places), places) for p in "qkv"}
+                zs.append(forward.attend(a, qkv, places.hidden(0, a.window))[2][0, at, node.index])
+            rows.append(out + (normalise(a.out_norm, affine(a.o, torch.cat(zs))) if zs else 0))
+        return x + torch.stack(rows)
+
+    return forward.logits(network, stream(len(stages) - 2, (), ()))[-1]
+
+
+@cache
+def traced(name):
+    return pa.trace(tiny.model(name), IDS, 3, 4, OTHER)
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "gemma2/narrow"])
+@settings(max_examples=8)
+@given(slow.patterns("contrast", positions=len(IDS)), st.booleans())
+def test_a_patch_equals_the_unrolled_tree(name, pattern, restore):
+    logits = unrolled(tiny.model(name), lambda path: slow.matches(pattern, path) != restore)
+    assert pa.patch(traced(name), pattern, restore=restore).patched == pytest.approx(float(logits[3] - logits[4]), abs=1e-9)
+
+
+@pytest.mark.parametrize("pattern", ["... 0.1:v@1 ... 1._:k ...", "through 1.0:q avoiding m0@1", "tok@1 ... order 1"])
+def test_ports_and_positions_in_a_model_with_shared_keys(pattern):
+    logits = unrolled(tiny.model("qwen3/narrow"), lambda path: slow.matches(pattern, path))
+    result = pa.patch(traced("qwen3/narrow"), pattern)
+    assert abs(result.effect) > 1e-4
+    assert result.patched == pytest.approx(float(logits[3] - logits[4]), abs=1e-9)
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_no_paths_give_the_clean_run_and_all_the_baseline(name):
+    run = pa.trace(tiny.model(name), tiny.IDS, 3, baseline=tiny.OTHER)
+    clean, baseline = (float(tiny.logits(name, ids)[-1, 3]) for ids in (tiny.IDS, tiny.OTHER))
+    assert pa.patch(run, []).patched == pytest.approx(clean, abs=1e-4)
+    assert pa.patch(run, "...").patched == pytest.approx(baseline, abs=1e-4)
+    assert pa.patch(run, "...", restore=True).effect == pytest.approx(clean - baseline, abs=1e-4)
+    whole = pa.circuit(run, edges=10**6)
+    assert pa.patch(run, whole).patched == pytest.approx(baseline, abs=1e-4)
+    assert pa.evaluate(run, whole) == pytest.approx(clean - baseline, abs=1e-4)
+
+
+def hooked(ids, sources):
+    """transformers' logits, with head 0.4's output replaced by its mean on `sources`."""
+    module, kept = tiny.oracle("llama").model.layers[0].self_attn.o_proj, []
+    with module.register_forward_pre_hook(lambda _, x: kept.append(x[0])):
+        for source in sources:
+            tiny.logits("llama", source)
+    replaced = torch.cat(kept).mean(0, keepdim=True)[..., 32:40]
+    with module.register_forward_pre_hook(lambda _, x: torch.cat([x[0][..., :32], replaced, x[0][..., 40:]], -1)):
+        return tiny.logits("llama", ids)[-1]
+
+
+@pytest.mark.parametrize("measure", ["logit", "logprob", "kl"])
+def test_through_a_head_replaces_its_output(measure):
+    run = pa.trace(tiny.model("llama"), tiny.IDS, 3, baseline=tiny.OTHER)
+    patched, clean = hooked(tiny.IDS, [tiny.OTHER]), tiny.logits("llama", tiny.IDS)[-1].log_softmax(-1)
+    expected = {"logit": patched[3], "logprob": patched.log_softmax(-1)[3]}
+    expected["kl"] = (clean.exp() * (clean - patched.log_softmax(-1))).sum()
+    assert pa.patch(run, "through 0.4", measure=measure).patched == pytest.approx(float(expected[measure]), abs=1e-5)
+
+
+@pytest.mark.parametrize("memory", [4, 1e-5])
+def test_the_mean_is_over_baselines_of_the_same_length(memory):
+    prompts, baselines = [[1, 2, 3], [4, 5, 6, 7], [8, 9, 10]], [[1, 12, 3], [4, 5, 16, 7], [8, 9, 11]]
+    same = [[b for b in baselines if len(b) == len(prompt)] for prompt in prompts]
+    patched = torch.stack([hooked(prompt, sources)[3] for prompt, sources in zip(prompts, same, strict=True)])
+    effects = patched - torch.stack([tiny.logits("llama", prompt)[-1, 3] for prompt in prompts])
+    run = pa.trace(tiny.model("llama"), prompts, 3, baseline=baselines, memory=memory)
+    result = pa.patch(run, "through 0.4", replacement="mean")
+    assert (result.effect, result.standard_error) == pytest.approx((effects.mean().item(), effects.std().item() / 3**0.5), abs=1e-5)
+
+
+def test_a_frozen_path_is_patched_from_all_that_leads_into_it():
+    ranking = pa.rank(pa.trace(tiny.model("gpt2"), IDS, 3, 4, OTHER, rule="frozen"), top=100, check=True)
+    rows = {str(row.path): row for row in ranking}
+    assert rows["m0 1.1"].patch_effect == pytest.approx(pa.patch(traced("gpt2"), "... m0 1.1:v").effect)
+    assert rows["tok 0.0"].restore_effect == pytest.approx(pa.patch(traced("gpt2"), "tok 0.0:v", restore=True).effect)
+    assert rows["bU"].patch_effect is None
+
+
+def test_a_sweep_is_one_patch_for_each_sender():
+    sweep = pa.patch(traced("gpt2"), "... {} 1._:q ...", each="_")
+    assert list(sweep.patches) == ["0.0", "0.1", "m0"]
+    for sender, result in sweep.patches.items():
+        assert result.effect == pytest.approx(pa.patch(traced("gpt2"), f"... {sender} 1._:q ...").effect)
+
+
+def test_patching_needs_a_baseline():
+    with pytest.raises(pa.PathalgError, match="needs a baseline"):
+        pa.patch(pa.trace(tiny.model("gpt2"), IDS, 3), "0.0")
+
+
+def hops(path):
+    return list(zip(map(str, path.nodes), [*((str(s.node), s.port) for s in path.steps), (str(Logits()), "")], strict=True))
+
+
+@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
+@pytest.mark.parametrize("name", tiny.NARROW)
+def test_an_edges_score_is_the_sum_of_the_paths_over_it(name, rule):
+    run = pa.trace(tiny.model(name), [IDS, [1, 2, 4]], 3, 4, [OTHER, [6, 2, 4]], rule=rule)
+    values, graph = slow.values(tiny.model(name), run), pa.edges(run)
+    assert {(a, (b, port)) for a, b, port in graph.edges} == {hop for path in values for hop in hops(path)}
+    for a, b, port, score in graph.edges(keys=True, data="score"):
+        assert score == pytest.approx(sum(v for path, v in values.items() if (a, (b, port)) in hops(path)), abs=1e-9)
+    assert graph.nodes["1.0"]["score"] == pytest.approx(sum(v for p, v in values.items() if Head(1, 0) in p.nodes))
+
+
+@pytest.mark.parametrize("count", [8, 15, 30])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3/narrow"])
+def test_a_circuit_is_its_largest_edges_without_dead_ends(name, count):
+    run, values = traced(name), slow.values(tiny.model(name), traced(name))
+    ordered = sorted(pa.edges(run).edges(keys=True, data="score"), key=lambda edge: -abs(edge[3]))
+    top = {(a, (b, port)) for a, b, port, _ in ordered[:count]}
+    inside = [path for path in values if top.issuperset(hops(path))]
+    circuit = pa.circuit(run, edges=count)
+    assert set(circuit) == set(inside)
+    assert {(r["from"], (r["to"], r["port"])) for r in circuit.records()} == {hop for p in inside for hop in hops(p)}
+    assert pa.evaluate(run, circuit) == pytest.approx(sum(values[path] for path in inside), abs=1e-9)
+    assert {row.path for row in pa.rank(run, circuit, 500)} == set(inside)
+    for restore in (False, True):  # one pass, against the tree
+        assert pa.patch(run, circuit, restore=restore).patched == pytest.approx(pa.patch(run, inside, restore=restore).patched)
+
+
+def test_a_circuit_of_paths_and_its_export(tmp_path):
+    run = traced("gpt2")
+    circuit, top = pa.circuit(run, paths=4), [row.path for row in pa.rank(run, top=4)]
+    assert set(circuit) == set(top)
+    circuit.save(tmp_path / "graph.json")
+    saved = json.loads((tmp_path / "graph.json").read_text())
+    assert saved["cfg"] == {"n_layers": 2, "n_heads": 2, "d_model": 24, "parallel_attn_mlp": False}
+    assert list(saved["nodes"]) == ["input", "a0.h0", "a0.h1", "m0", "a1.h0", "a1.h1", "m1", "logits"]
+    assert len(saved["edges"]) == 6 + 3 + 24 + 6 + 7
+    assert saved["edges"]["a0.h1->a1.h0<q>"]["score"] == pytest.approx(pa.evaluate(run, "... 0.1 1.0:q ..."))
+    assert sum(edge["in_graph"] for edge in saved["edges"].values()) == len({hop for p in top for hop in hops(p)})
+
+
+def test_faithfulness_is_by_real_patching_on_the_run_given():
+    other = pa.trace(tiny.model("gpt2"), [1, 2, 4], 3, 4, [6, 2, 5])
+    curve = pa.circuit(traced("gpt2")).faithfulness(other)
+    half = pa.patch(other, pa.circuit(traced("gpt2"), edges=23), restore=True)
+    heights = [point.faithfulness for point in curve.points]
+    assert (heights[0], heights[-2], heights[-1]) == pytest.approx((0, half.effect / other.output, 1))
+    shares = torch.tensor([point.share for point in curve.points])
+    assert curve.area == pytest.approx(float(torch.trapezoid(torch.tensor(heights), shares)), abs=1e-5)

@@ -1,0 +1,132 @@
+import subprocess
+
+import pytest
+import slow
+import sympy
+import tiny
+import torch
+from conftest import program
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pathalg as pa
+from pathalg.graph.nodes import Head
+from pathalg.symbolic.scores import pair_term
+
+IDS, OTHER = tiny.IDS[:4], tiny.OTHER[:4]
+
+
+def dense(expr, matrices, sizes):
+    """An expression with matrices substituted, multiplied out by torch."""
+    if isinstance(expr, sympy.MatrixSymbol):
+        return matrices(expr)
+    if isinstance(expr, sympy.Identity | sympy.ZeroMatrix):
+        rows, columns = (int(side.subs({s: sizes[s.name] for s in side.free_symbols})) for side in expr.shape)
+        return torch.eye(rows, columns, dtype=torch.float64) * isinstance(expr, sympy.Identity)
+    first, *rest = (dense(arg, matrices, sizes) for arg in expr.args)
+    operation = {"MatAdd": torch.add, "MatMul": torch.matmul, "KroneckerProduct": torch.kron}.get(type(expr).__name__)
+    for other in rest:
+        first = operation(first.contiguous(), other.contiguous())
+    return first.T if isinstance(expr, sympy.Transpose) else first
+
+
+def run_matrices(model, run):
+    """A run's matrices by name. Under `frozen` they come from transformers' own weights and patterns."""
+    hf, trace, n = tiny.oracle("gpt2"), next(run._traces(whole=True)), len(IDS)
+    centre, eye = torch.eye(24).double() - 1 / 24, torch.eye(n).double()
+    W_U = hf.lm_head.weight.double() * hf.transformer.ln_f.weight.double() @ centre
+    basis = torch.eye(n * 24).double().view(-1, 1, n, 24)
+    found = {"W_E": hf.transformer.wte.weight.double().T, "W_U": W_U}
+    found["E"] = torch.kron(eye, found["W_E"].contiguous())
+    found["U"] = (trace.final_norm(basis) @ hf.lm_head.weight.double().T).flatten(1).T
+    one_hot = torch.eye(20).double()
+    found["t"] = (one_hot[IDS] - one_hot[OTHER] * (run.rule == "contrast")).view(-1, 1)
+    for source, vector in trace.sources.items():
+        name = {"pos": "p", "bm": "b_M"}.get(source.kind, source.kind)
+        found[name if source.layer is None else f"{name}^{source.layer}"] = vector.reshape(-1, 1)
+    output = hf(torch.tensor([IDS]), output_attentions=True, output_hidden_states=True)
+    for step, apply in slow.step_maps(trace).items():
+        node = step.node
+        found[f"{step.port.upper()}^{node}" if step.port else f"M^{node.layer}"] = apply(basis).flatten(1).T
+        if isinstance(node, Head):
+            block, rows = hf.transformer.h[node.layer], slice(12 * node.index, 12 * node.index + 12)
+            scale = (output.hidden_states[node.layer][0].var(-1, unbiased=False) + 1e-5).rsqrt()
+            found[f"A^{node}"] = (output.attentions[node.layer][0, node.index] * scale).double()
+            W_V = block.ln_1.weight[:, None] * block.attn.c_attn.weight[:, 48:][:, rows]
+            found[f"W_OV^{node}"] = (W_V @ block.attn.c_proj.weight[rows]).double().T @ centre
+    return found, float(trace.final_norm.scale[0, -1]) if run.rule == "frozen" else 1
+
+
+@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
+def test_a_term_with_the_runs_matrices_is_its_value(rule):
+    model = tiny.model("gpt2")
+    run = pa.trace(model, IDS, 3, baseline=OTHER, rule=rule)
+    found, outside = run_matrices(model, run)
+    for path in [p for p in slow.every_path(model, rule) if str(p) != "bU"][::3]:
+        term = dense(pa.expand(model, path, rule=rule).expr, lambda s: found[s.name], {"n_pos": len(IDS)})
+        logits = (term @ found["t"] if rule == "contrast" else term).view(len(IDS), 20)
+        assert float(logits[-1, 3]) * outside == pytest.approx(pa.evaluate(run, path), abs=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
+@given(data=st.data())
+def test_the_factored_form_multiplies_out_to_the_terms(rule, data):
+    paths = pa.expand(tiny.model("gpt2"), data.draw(slow.patterns(rule)), rule=rule)
+    sizes, drawn = {"n_pos": 2, "d_model": 3, "d_vocab": 2}, {}
+    torch.manual_seed(0)
+
+    def random(symbol):
+        shape = [int(side.subs({s: sizes[s.name] for s in side.free_symbols})) for side in symbol.shape]
+        return drawn.setdefault(symbol.name, torch.randn(shape, dtype=torch.float64))
+
+    written_out = paths.factored.doit() if type(paths.factored).__name__ == "Where" else paths.factored
+    assert torch.allclose(dense(written_out, random, sizes), dense(paths.expr, random, sizes))
+
+
+def test_a_score_term_is_evaluated_as_the_docs_say():
+    state, _ = tiny.lens()
+    settings = {"normalization_type": None, "positional_embedding_type": "shortformer"}
+    model = tiny.load_lens(**settings)
+    found = {"W_E": state["embed.W_E"].T, "W_pos": state["pos_embed.W_pos"][:4].T}
+    found["W_QK^1.1"] = state["blocks.1.attn.W_Q"][1] @ state["blocks.1.attn.W_K"][1].T / 2
+    for h in range(2):
+        found[f"A^0.{h}"] = pa.attention(model, f"0.{h}", IDS).pattern
+        found[f"W_OV^0.{h}"] = (state["blocks.0.attn.W_V"][h] @ state["blocks.0.attn.W_O"][h]).T
+    paths, t = {str(p): p for p in pa.expand("1x2")}, torch.eye(20).double()[IDS]
+    pairs = [pair for pair in pa.scores(model, "1.1", IDS, key=1).pairs if "pos" not in (pair["query"], pair["key"])]
+    assert len(pairs) == 9
+    for pair in pairs:
+        term = pair_term(Head(1, 1), paths[pair["query"]], paths[pair["key"]])
+        A_q, A_k, W = (dense(factor, lambda s: found[s.name], {"n_pos": 4}) for factor in term.args)
+        assert float((A_q @ t @ W @ t.T @ A_k.T)[3, 1]) == pytest.approx(pair["value"], abs=1e-9)
+
+
+def test_two_layers_print_as_in_the_paper():
+    text = str(pa.expand("2x2"))
+    assert text.index("direct path") < text.index("\nheads") < text.index("virtual heads")
+    assert "(A^{1.0} A^{0.1}) ⊗ (W_U W_OV^{1.0} W_OV^{0.1} W_E)" in text
+
+
+def test_a_huge_set_prints_short():
+    text = str(pa.expand("12x12+mlp", rule="contrast"))
+    assert all(part in text for part in ("2.7e22 paths", "Σ_{h∈11.0-11} Q^{h}", "Narrow the set"))
+    assert len(text.splitlines()) < 60
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_latex_compiles_and_fits_the_page(tmp_path):
+    sets = [
+        pa.expand("0x0"),
+        pa.expand("2x2"),
+        pa.expand("2x2", "1.0 0.0"),
+        pa.expand("3x4"),
+        pa.expand(tiny.model("gpt2/deep"), "through 1.1", rule="gate"),
+        pa.expand("12x12+mlp", "order 1-2", rule="contrast"),
+    ]
+    body = [paths.latex() for paths in sets] + [f"${pair['latex']}$\n" for pair in pa.scores("two-layer", "1.0").pairs]
+    body += [next(iter(sets[1]))._repr_latex_(), f"\\[{sympy.latex(pa.expand('3x2+mlp').factored)}\\]"]
+    document = "\\documentclass{article}\\usepackage{amsmath}\\begin{document}\n" + "\n".join(body) + "\\end{document}"
+    (tmp_path / "a.tex").write_text(document)
+    done = subprocess.run([program("pdflatex"), "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert "Overfull \\hbox" not in done.stdout
