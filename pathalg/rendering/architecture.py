@@ -63,11 +63,13 @@ def architecture(paths: PathSet, highlight: bool) -> graphviz.Digraph:
         bottom = drawing.y
         for n in stages(run[0]):
             drawing.stage(n, lit[n], str(run[0]) if len(run) == 1 else "L")
-        text = f"layer {run[0]}" if len(run) == 1 else f"each layer L, {run[0]} to {run[-1]}"
+        side = table([[cell("", width=5, height=int(drawing.y - bottom - 8), border=1, sides="LTB", color=style.MUTED)]])
+        dot.node(f"b{run[0]}", f"<{side}>", pos=f"-20,{(bottom + drawing.y) / 2 + 14:.0f}!")
+        text = f"layer {run[0]}" if len(run) == 1 else f"layers L = {run[0]} to {run[-1]}"
         dot.node(
             f"l{run[0]}",
             f"<{small(text, 12)}>",
-            pos=f"{-14 - 3.2 * len(text):.0f},{(bottom + drawing.y) / 2 + 10:.0f}!",
+            pos=f"{-30 - 3.2 * len(text):.0f},{(bottom + drawing.y) / 2 + 14:.0f}!",
         )
     drawing.y += 40
     reached = {"logits"} if highlight and paths else set()
@@ -115,7 +117,7 @@ class _Drawing:
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
         width, height = across * (CELL_WIDTH + 3) + 5, len(rows) * (CELL_HEIGHT + 3) + 5
         fork, join, x = self.y + 30, self.y + 30 + height + STAGE_HEIGHT, GAP + width / 2
-        label = table(rows, cellspacing=3, cellpadding=0, border=1, color=style.FAINT, style="rounded")
+        label = table(rows, cellspacing=3, cellpadding=0, border=1, color=style.FAINT)
         self.dot.node(f"s{n}", f"<{label}>", pos=f"{x:.0f},{(fork + join) / 2:.0f}!")
         for name, at in ((f"f{n}", (0, fork)), (f"r{n}", (x, fork)), (f"w{n}", (x, join))):
             self.dot.node(name, "", shape="point", width="0.001", style="invis", pos=f"{at[0]:.0f},{at[1]:.0f}!")

@@ -10,14 +10,16 @@ from pathalg.errors import PathalgError
 from pathalg.graph.lower import Graph
 from pathalg.graph.nodes import PORTS, Component, Head, Logits, Mlp, Path, Source
 from pathalg.rendering import style
+from pathalg.rendering.lanes import choose_lanes
+from pathalg.rendering.routes import Router
 from pathalg.rendering.style import cell, escaped, small, table
 
 MAX_EDGES = 400
 Place = tuple[Source | Component | Logits, int | None]  # a node, and the position that it writes
 Link = tuple[Place, Place, str]  # sender, reader and port
 
-THINNEST, THICKEST = 0.5, 6.5  # points
-NODE_WIDTH, ROW_HEIGHT, LETTER = 66, 58, 7.2  # points, where the positions are laid out by hand
+THINNEST, THICKEST = 0.7, 9.0  # points
+NODE_WIDTH, ROW_HEIGHT, PORT_WIDTH, LETTER = 80, 64, 15, 7.2  # points, where nodes stand over tokens
 
 
 def links(path: Path) -> list[Link]:
@@ -61,19 +63,16 @@ class Flow:
 
     def draw(self) -> graphviz.Digraph:
         placed = any(at is not None for _, at in self.ids)
-        layout = {"layout": "neato", "inputscale": "72", "splines": "true", "esep": "+5"} if placed else {}
-        dot = style.digraph("circuit", rankdir="BT", ranksep="0.26", nodesep="0.22", outputorder="edgesfirst", **layout)
+        layout = {"layout": "nop2"} if placed else {}
+        dot = style.digraph("circuit", rankdir="BT", ranksep="0.3", nodesep="0.22", outputorder="edgesfirst", **layout)
         dot.attr(label=style.caption(self.caption, *self._legend()), labelloc="b")
-        if placed:
-            self._over_tokens(dot)
-        else:
-            self._in_layers(dot)
+        routes = self._over_tokens(dot) if placed else self._in_layers(dot)
         for i, ((sender, reader, port), value) in enumerate(self.edges.items()):
             dot.edge(
                 self.ids[sender],
                 self.ids[reader],
                 id=f"e{i}",
-                **({"headport": f"{port}:s"} if self.ports and port else {}),
+                **routes.get((sender, reader, port), {}),
                 color=(style.POSITIVE if value >= 0 else style.NEGATIVE) + "d9",
                 style="solid" if value >= 0 else "dashed",
                 penwidth=f"{THINNEST + (THICKEST - THINNEST) * abs(value) / (self.widest or 1):.1f}",
@@ -102,7 +101,8 @@ class Flow:
                 rows.append(places)
         return rows
 
-    def _in_layers(self, dot: graphviz.Digraph) -> None:
+    def _in_layers(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
+        """Add the nodes, for dot to place. Like `_over_tokens`, it returns how each edge runs."""
         rows = self._rows()
         for i, row in enumerate(rows):
             with dot.subgraph() as rank:
@@ -111,30 +111,44 @@ class Flow:
                     self._node(rank, place)
             if i:
                 dot.edge(self.ids[rows[i - 1][0]], self.ids[row[0]], style="invis", weight="0")
+        return {link: {"headport": f"{link[2]}:s"} for link in self.edges if self.ports and link[2]}
 
-    def _over_tokens(self, dot: graphviz.Digraph) -> None:
-        """A column for each token. Nodes above one another take turns between lanes, to keep edges apart."""
-        rows, count = self._rows(), len(self.tokens)
+    def _over_tokens(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
+        """A column for each token, with a few lanes to spare."""
+        rows = self._rows()
         columns: dict[int, dict[int, list[Place]]] = defaultdict(lambda: defaultdict(list))
         for r, row in enumerate(rows):
             for place in row:
                 written = -1 if place[1] is None else place[1]
-                columns[written if written < 0 else written - count][r].append(place)
-        left = 0.0
+                columns[written if written < 0 else written - len(self.tokens)][r].append(place)
+        left, numbers = 0.0, {place: i for i, place in enumerate(self.ids)}
+        lanes: dict[int, list[float]] = {}
         for at, text in self._axis(sorted(columns)):
-            column = columns.get(at, {}) if at is not None else {}
-            lanes = max([min(2, len(column) - 1), *map(len, column.values())]) if column else 0
-            width = max(lanes * NODE_WIDTH, LETTER * len(text) + 10)
-            for turn, (r, places) in enumerate(column.items()):
-                spare = (lanes - len(places)) * (0.5 if r in (0, len(rows) - 1) else turn % 2)
-                for lane, place in enumerate(places):
-                    x = left + width / 2 + (spare + lane + 0.5 - lanes / 2) * NODE_WIDTH
-                    self._node(dot, place, pos=f"{x:.0f},{r * ROW_HEIGHT}!")
+            column = list(columns[at].values()) if at is not None else []
+            count = max(map(len, column), default=0) + (len(column) > 3)
+            width = max(count * NODE_WIDTH, LETTER * len(text) + 10)
+            own = [left + width / 2 + (lane + 0.5 - count / 2) * NODE_WIDTH for lane in range(count)]
+            lanes |= {numbers[place]: own for places in column for place in places}
             word = f"<B>{escaped(text)}</B>" if column else small(text, 12)
-            number_row = [cell(small(str(at + count if self._from_start() else at) if column and at else " "))]
-            bar = [cell("", bgcolor=style.MUTED if column else "white", width=int(width - 8), height=2, cellpadding=0)]
-            dot.node(f"t{left:.0f}", f"<{table([bar, [cell(word)], number_row])}>", pos=f"{left + width / 2:.0f},-44!")
+            index = " " if at is None else str(at + len(self.tokens) if self._from_start() else at)
+            bar = cell("", bgcolor=style.MUTED if column else "white", width=int(width - 8), height=2, cellpadding=0)
+            label = table([[bar], [cell(word, cellpadding=3)], [cell(small(index))]])
+            dot.node(f"t{left:.0f}", f"<{label}>", pos=f"{left + width / 2:.0f},-46")
             left += width + 4
+        row_of = {numbers[place]: r for r, row in enumerate(rows) for place in row}
+        widest_first = sorted(self.edges, key=lambda link: -abs(self.edges[link]))
+        x = choose_lanes(row_of, lanes, [(numbers[sender], numbers[reader]) for sender, reader, _ in widest_first])
+        for place, i in numbers.items():
+            self._node(dot, place, pos=f"{x[i]:.0f},{row_of[i] * ROW_HEIGHT}")
+        router = Router(((x[i], row_of[i]) for i in x), ROW_HEIGHT)
+
+        def end(place: Place, side: int, port: str = "") -> tuple[float, float]:
+            """Just inside the node, which is drawn over the edge."""
+            tall = self.ports and isinstance(place[0], Head)
+            across = PORT_WIDTH * (PORTS.index(port) - 1) if tall and port else 0
+            return x[numbers[place]] + across, row_of[numbers[place]] * ROW_HEIGHT + side * (15 if tall else 9)
+
+        return {link: {"pos": router.spline(end(link[0], 1), end(link[1], -1, link[2]))} for link in widest_first}
 
     def _from_start(self) -> bool:
         return all(at is None or at >= 0 for _, at in self.ids)
@@ -171,11 +185,11 @@ class Flow:
             style.swatch(style.NEGATIVE, dashed=True),
             cell(small("lowers", 11)),
         ]
-        rows = [table([[*signs * self.signed, widest]], cellspacing=3)]
+        rows = [style.centred([*signs * self.signed, widest])]
         if self.ports:
             rows.append(small("Read upward. An edge enters a head by its query, key or value.", 11))
         groups = [
             cell(small(name[:40], 11, style.INK), bgcolor=colour, cellpadding=3)
             for name, colour in self.colours.items()
         ]
-        return rows + [table([groups[i : i + 3]], cellspacing=2) for i in range(0, len(groups), 3)]
+        return rows + [style.centred(groups[i : i + 3]) for i in range(0, len(groups), 3)]

@@ -45,22 +45,19 @@ def table(rows: Iterable[Iterable[str]], **attributes: object) -> str:
     return f"<TABLE{opening}>" + "".join(f"<TR>{''.join(row)}</TR>" for row in rows) + "</TABLE>"
 
 
-def caption(lines: Iterable[str], *legend: str, width: int = 64) -> str:
+def caption(lines: Iterable[str], *legend: str, width: int = 66) -> str:
     """A graph's label: lines of plain text, folded, and then rows of markup."""
     folded = [part for line in lines for part in textwrap.wrap(line, width, max_lines=3, placeholder=" …")]
     rows = [[cell(escaped(line))] for line in folded] + [[cell(row)] for row in legend]
     return f"<{table([[cell(' ', height=6)], *rows])}>"
 
 
+def centred(cells: list[str]) -> str:
+    """One row. Graphviz shares spare width among all cells, so empty ones at the ends take most of it."""
+    spare = [cell("")] * 12
+    return table([[*spare, *cells, *spare]], cellspacing=2, cellpadding=0)
+
+
 def swatch(colour: str, dashed: bool = False) -> str:
-    bars = [cell("", bgcolor=colour, width=7, height=4, fixedsize="TRUE")] * 3
-    return cell(
-        table(
-            [bars],
-            cellspacing=2 * dashed,
-            cellpadding=0,
-            fixedsize="TRUE",
-            width=30 if dashed else 21,
-            height=8 if dashed else 4,
-        )
-    )
+    bars = [cell("", bgcolor=colour, width=7 if dashed else 25, height=4, fixedsize="TRUE")] * (3 if dashed else 1)
+    return cell(table([bars], cellspacing=2, cellpadding=0, fixedsize="TRUE", width=30, height=8))

@@ -1,0 +1,60 @@
+"""Edges between nodes whose places are fixed. Graphviz's own routing makes loops at ports there."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+Point = tuple[float, float]
+
+GRID, CLEARANCE, HALF_WIDTH, HALF_HEIGHT = 6, 35, 30, 20  # points
+CROWDING = 900  # the cost of sharing a channel, against that of squared sideways moves
+
+
+class Router:
+    """Each edge crosses every row in a channel that is clear of nodes, and if it can, of other edges."""
+
+    def __init__(self, nodes: Iterable[tuple[float, int]], row_height: float) -> None:
+        self.height = row_height
+        self.nodes: dict[int, list[float]] = defaultdict(list)
+        for x, row in nodes:
+            self.nodes[row].append(x)
+        every = [x for row in self.nodes.values() for x in row] or [0.0]
+        low, high = min(every) - 2 * CLEARANCE, max(every) + 2 * CLEARANCE
+        self.grid = np.arange(low, high, max(GRID, (high - low) / 250))
+        self.moves = (self.grid[:, None] - self.grid) ** 2
+        self.costs = {
+            row: np.where(np.abs(self.grid[:, None] - xs).min(1) < CLEARANCE, 1e9, 0.0) for row, xs in self.nodes.items()
+        }
+
+    def spline(self, start: Point, end: Point) -> str:
+        """From the top of one node up to the bottom of another, as graphviz writes a spline."""
+        rows = range(round(start[1] / self.height) + 1, round(end[1] / self.height))
+        points = [start, *zip(self._channels(start[0], end[0], rows), (r * self.height for r in rows), strict=True), end]
+        slopes = [0.0]
+        for row, before, here, after in zip(rows, points, points[1:], points[2:], strict=False):
+            room = (min(abs(here[0] - x) for x in self.nodes[row]) - HALF_WIDTH) / HALF_HEIGHT
+            slopes.append(max(-room, min(room, (after[0] - before[0]) / (after[1] - before[1]))))
+        controls = [start]
+        for (a, slope_a), (b, slope_b) in pairwise(zip(points, [*slopes, 0.0], strict=True)):
+            rise = (b[1] - a[1]) * 0.45
+            controls += [(a[0] + slope_a * rise, a[1] + rise), (b[0] - slope_b * rise, b[1] - rise), b]
+        return " ".join(f"{x:.0f},{y:.0f}" for x, y in controls)
+
+    def _channels(self, start: float, end: float, rows: range) -> list[float]:
+        """The cheapest way up, by dynamic programming."""
+        if not rows:
+            return []
+        total, came_from = (self.grid - start) ** 2 + self.costs[rows[0]], []
+        for row in rows[1:]:
+            ways = total[:, None] + self.moves
+            came_from.append(ways.argmin(0))
+            total = ways.min(0) + self.costs[row]
+        chosen = [int((total + 2 * (self.grid - end) ** 2).argmin())]
+        for step in reversed(came_from):
+            chosen.insert(0, int(step[chosen[0]]))
+        for row, channel in zip(rows, chosen, strict=True):
+            self.costs[row][channel] += CROWDING
+            self.costs[row][max(0, channel - 1) : channel + 2] += CROWDING / 8
+        return self.grid[chosen].tolist()
