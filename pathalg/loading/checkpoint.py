@@ -58,7 +58,7 @@ def read_file(file: Path) -> dict[str, Stored]:
             zipped = stream.read(2) == b"PK"
         state = torch.load(file, "cpu", weights_only=True, mmap=zipped)
     except Exception as error:  # the readers raise many kinds
-        if "Unsupported global" in str(error):
+        if "unsupported global" in str(error).lower():
             raise PathalgError(
                 f"{file} holds pickled objects, which are never run: save its state dict alone"
             ) from None

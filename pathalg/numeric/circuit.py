@@ -22,7 +22,7 @@ from pathalg.numeric.wiring import Binding
 from pathalg.paths.automaton import Reader
 from pathalg.paths.pathset import PathSet, expand
 from pathalg.results.figures import Faithfulness, Point
-from pathalg.results.table import SCHEMA, Record, Table, dumps
+from pathalg.results.table import SCHEMA, Record, Table, as_csv, dumps
 from pathalg.text import counted, number
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of all edges, as in MIB
@@ -107,9 +107,11 @@ class Circuit(PathSet):
         return {"schema": SCHEMA, **run._question.fields(), **figures, "edges": self.records()}
 
     def save(self, file: files.PathLike) -> None:
-        """As the graph JSON of EAP-IG and MIB: every edge with its score, and whether the circuit has it."""
+        """Its edges as CSV, or as the graph JSON of EAP-IG and MIB, which has every edge and its score."""
+        if files.check_output(file, ("json", "csv")) == "csv":
+            files.write(file, as_csv(self.records()))
+            return
         self._need_contrast("the graph JSON")
-        files.check_output(file, ("json",))
         table, shape = self._edges, self._graph.shape
         senders = [_mib_name(node) for node in table.senders]
         readers = ["logits" if isinstance(r, Logits) else _mib_name(r.node, r.port) for r in table.readers]

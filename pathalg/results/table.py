@@ -98,7 +98,7 @@ class Result(ABC):
     def save(self, file: files.PathLike) -> None:
         """As JSON or CSV, by the ending of the name."""
         kind = files.check_output(file, ("json", "csv"))
-        files.write(file, dumps(self.to_dict()) + "\n" if kind == "json" else _csv(self.records()))
+        files.write(file, dumps(self.to_dict()) + "\n" if kind == "json" else as_csv(self.records()))
 
     def __repr__(self) -> str:
         return self._table().text()
@@ -111,7 +111,7 @@ def dumps(fields: Record) -> str:
     return json.dumps(fields, indent=1, allow_nan=False)
 
 
-def _csv(records: list[Record]) -> str:
+def as_csv(records: list[Record]) -> str:
     def cell(value: object) -> object:
         """A spreadsheet would run text that begins like a formula."""
         if value is None or isinstance(value, int | float):

@@ -1,0 +1,192 @@
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pathalg as pa
+
+PAIR = ["--prompt", "A B C D A", "--baseline", "E B C D A", "--target", "B", "--versus", "C"]
+COMMANDS = {
+    "rank": ["rank", "induction", *PAIR, "--check", "--prove"],
+    "sum": ["sum", "induction", "order 1-2", *PAIR, "--by", "token"],
+    "patch": ["patch", "induction", "through 0.0", *PAIR],
+    "patch --each": ["patch", "induction", "... {} 1.0:k", "--each", "head", *PAIR],
+    "circuit": ["circuit", "induction", *PAIR, "--edges", "5"],
+    "circuit --faithfulness": ["circuit", "induction", *PAIR, "--faithfulness"],
+    "bigrams": ["bigrams", "zero-layer"],
+    "trigrams": ["trigrams", "one-layer", "0.0"],
+    "heads": ["heads", "induction"],
+    "composition": ["composition", "induction"],
+    "scores": ["scores", "induction", "1.0", *PAIR[:2]],
+    "orders": ["orders", "induction", *PAIR[:2]],
+    "attention": ["attention", "induction", "1.0", *PAIR[:2]],
+    "matrix": ["matrix", "induction", "--ov", "1.0"],
+}
+PROCESS = [sys.executable, "-m", "pathalg"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_prints_draws_and_saves_the_same_twice(cli, name):
+    outputs = []
+    for _ in range(2):
+        status, text, _ = cli(*COMMANDS[name], "--draw", "a.svg", "--save", "a.csv")
+        outputs.append((status, text, Path("a.svg").read_bytes(), Path("a.csv").read_bytes()))
+    assert outputs[0] == outputs[1]
+    assert status == 0
+    assert max(map(len, text.splitlines())) <= 80
+    assert "\x1b" not in text
+    assert len(outputs[0][3].splitlines()) > 1
+
+
+def test_ids_text_and_files_ask_the_same(cli):
+    Path("a.csv").write_text("prompt,baseline,target,versus\nA B C D A,E B C D A,B,C\n")
+    ids = ["--ids", "0,1,2,3,4,1", "--baseline-ids", "0,5,2,3,4,1", "--target-id", "2", "--versus-id", "3"]
+    text, by_id, file = (json.loads(cli("rank", "induction", *q, "--json")[1]) for q in (PAIR, ids, ["--data", "a.csv"]))
+    assert text == by_id == file == pa.rank(pa.trace("induction", "A B C D A", "B", "C", "E B C D A")).to_dict()
+
+
+def test_a_saved_ranking_is_drawn_without_the_model(cli):
+    cli("rank", "induction", *PAIR, "--positions", "--save", "a.json", "--draw", "a.dot")
+    assert cli("render", "a.json", "-o", "b.dot")[0] == 0
+    assert Path("a.dot").read_text() == Path("b.dot").read_text()
+
+
+def test_the_demo_finds_the_induction_circuit(cli):
+    status, text, errors = cli("demo", "--json")
+    heads = pa.heads("two-layer").heads
+    previous, induction = ({h["head"] for h in heads if h[key] > 0.6} for key in ("previous_token", "induction"))
+    _, first, second = json.loads(text)["paths"][0]["path"].split()
+    assert (status, errors) == (0, "")
+    assert first.removesuffix(":v") in previous
+    assert second.removesuffix(":k") in induction
+    assert "previous token" in Path("demo.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["expand", "./nowhere"], "no model"),
+        (["expand", "2x2", "tok 9.12"], "\n    ^^^^ no head 9.12"),
+        (["expand", "2x2", "--rule", "wet"], "choose from"),
+        (["rank", "2x2", "--prompt", "A"], "has no weights"),
+        (["rank", "induction", "--prompt", ""], "is empty"),
+        (["rank", "induction", "--prompt", "A b"], "its only tokens"),
+        (["rank", "induction", "--prompt", "A\udcff"], "cannot read"),
+        (["rank", "induction", "--ids", "1,x"], "whole numbers"),
+        (["rank", "induction", *PAIR, "--top", "0"], "from 1 to"),
+        (["rank", "induction", *PAIR[:2], "--check"], "needs a baseline"),
+        (["rank", "induction", *PAIR, "--name", "mover=5.5"], "no head 5.5"),
+        (["rank", "./nowhere", "--draw", "a.gif"], "unknown file type"),
+        (["rank", "./nowhere", "--draw", "no/folder.svg"], "cannot write"),
+        (["sum", "induction", *PAIR, "--by", "colour"], "choose from"),
+        (["patch", "induction", "0.0", *PAIR[:2]], "needs a baseline"),
+        (["render", "12x12", "--view", "expansion", "-o", "a.svg"], "narrow it"),
+    ],
+)
+def test_bad_input_gets_status_2_and_one_message(cli, arguments, says):
+    status, text, errors = cli(*arguments)
+    assert (status, text, errors.count("error:"), os.listdir()) == (2, "", 1, [])
+    assert says in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["expand", "1000000000x4"], "0 to 256"),
+        (["expand", "billion"], "0 to 256"),
+        (["expand", "2x2", "_ " * 10_001], "20,000"),
+        (["expand", "40x4", " ".join(f"through {i}.0" for i in range(30)), "--count"], "4,096 states"),
+        (["expand", "12x12", "--limit", "100001"], "100,000"),
+        (["render", "100x2", "avoiding " + ",".join(f"{i}.0" for i in range(0, 100, 2)), "-o", "a.svg"], "over 60"),
+        (["render", "huge.json", "-o", "a.svg"], "256 MiB"),
+    ],
+    ids=range(7),
+)
+def test_limits_hold_under_a_cap_on_memory(arguments, says, tmp_path):
+    (tmp_path / "billion").mkdir()
+    (tmp_path / "billion" / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1000000000}')
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(2**32)
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+
+    done = subprocess.run([*PROCESS, *arguments], cwd=tmp_path, preexec_fn=cap, capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert says in done.stderr
+
+
+def test_limits_on_rows_and_diagrams(cli):
+    assert "1,000,000" in str(pytest.raises(pa.PathalgError, pa.trace, "induction", ["A"] * 1_000_001).value)
+    status, _, errors = cli("composition", "two-layer", "--top", "10000000")
+    assert (status, "5,000,000" in errors) == (2, True)
+    question = ["--prompt", "one two three four five six seven eight", "--baseline-embedding", "mean"]
+    status, text, errors = cli("rank", "two-layer", *question, "--positions", "--top", "2000", "--draw", "a.svg")
+    assert (status, "over 400" in errors, "remainder" in text) == (2, True, True)
+
+
+def test_expanding_and_drawing_load_no_torch():
+    script = "import pathalg as pa, sys; s = pa.expand('two-layer'); str(s); pa.render(s); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    done = subprocess.run([sys.executable, "-X", "importtime", *PROCESS[1:], "expand", "2x2", "--count"], capture_output=True, text=True)
+    assert (done.stdout, " torch" in done.stderr, " sympy" in done.stderr) == ("9\n", False, False)
+
+
+@pytest.mark.parametrize("end", ["close", "interrupt"])
+def test_a_closed_pipe_and_ctrl_c_end_quietly(end):
+    def heed_ctrl_c():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [*PROCESS, "expand", "4x8", "--rule", "contrast", "--limit", "5000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_ctrl_c) as process:
+        process.stdout.read(1)
+        if end == "close":
+            process.stdout.close()
+        else:
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        assert process.stderr.read().strip() == b""
+        assert process.wait() != 0
+
+
+ROWS = "prompt,baseline,target\nA B C A,D B C A,B\nE F G H E,A F G H E,F\nA C A,A C B,C\n"
+
+
+@pytest.mark.parametrize("arguments", [["rank", "--prove", "--check", "--top", "3"], ["patch", "through 0.0", "--replacement", "mean"]])
+def test_two_ranks_give_one_processs_result(cli, arguments):
+    Path("a.csv").write_text(ROWS)
+    command = [arguments[0], "induction", *arguments[1:], "--data", "a.csv", "--json", "--dtype", "float64"]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = subprocess.run([*torchrun, "-m", "pathalg", *command], capture_output=True, text=True, env=loopback())
+    assert done.returncode == 0, done.stderr
+
+    def rounded(text):
+        return json.loads(text, parse_float=lambda digits: round(float(digits), 9))
+
+    assert rounded(done.stdout) == rounded(cli(*command)[1])
+
+
+def loopback(**more):
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **more}
+
+
+def test_when_a_rank_dies_there_is_a_message_and_no_result(tmp_path):
+    (tmp_path / "a.csv").write_text(ROWS)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1"}
+    dying = "import os, torch.distributed as d; d.init_process_group('gloo'); d.all_gather_object([0, 0], []); os._exit(1)"
+    with subprocess.Popen([sys.executable, "-c", dying], env=loopback(RANK="1", **shared)):
+        command = [*PROCESS, "rank", "induction", "--data", "a.csv", "--save", "a.json"]
+        done = subprocess.run(command, cwd=tmp_path, env=loopback(RANK="0", **shared), capture_output=True, text=True)
+    assert (done.returncode, done.stdout, os.listdir(tmp_path)) == (2, "", ["a.csv"])
+    assert "another rank died" in done.stderr

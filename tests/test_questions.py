@@ -1,0 +1,111 @@
+import pytest
+import tiny
+import tokenizers
+import torch
+
+import pathalg as pa
+
+PROMPTS, BASELINES = [[1, 2, 3, 4, 5, 6, 7], [8, 9], [3, 1, 4, 1]], [[1, 2, 9, 4, 5, 6, 7], [7, 9], [3, 1, 4, 2]]
+
+
+@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "opt", "gptj", "gemma3_text"])
+def test_rows_of_different_lengths_each_equal_their_result_alone(name, rule):
+    model = tiny.model(name)
+    together = pa.trace(model, PROMPTS, [3, 4, 5], baseline=BASELINES, rule=rule)
+    alone = [pa.trace(model, p, t, baseline=b, rule=rule) for p, t, b in zip(PROMPTS, [3, 4, 5], BASELINES, strict=True)]
+    for pattern in ("...", "through 1.0", "... head@1 ...", "tok@-2 ..."):
+        assert pa.evaluate(together, pattern) == pytest.approx(sum(pa.evaluate(r, pattern) for r in alone) / 3, abs=1e-9)
+        assert pa.patch(together, pattern).effect == pytest.approx(sum(pa.patch(r, pattern).effect for r in alone) / 3, abs=1e-9)
+    for row in pa.rank(together, top=5, positions=True, prove=True):
+        assert max(row.path.positions) < 0
+        assert pa.evaluate(together, row.path) == pytest.approx(row.value, abs=1e-9)
+
+
+def with_letters(name, add_bos=False):
+    """A tiny model that reads the letters a to s, one token each."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0} | {chr(96 + i): i for i in range(1, 20)}, []))
+    backend.add_special_tokens(["<s>"])
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.enable_truncation(2)
+    if add_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return pa.load(tiny.oracle(name), tokenizer=backend, dtype="float64")
+
+
+def scored(name, prompt, answer, measure):
+    ids = [0] + [ord(c) - 96 for c in prompt + answer]
+    logits = tiny.logits(name, ids)
+    logits = logits.log_softmax(-1) if measure == "logprob" else logits
+    return sum(float(logits[i - 1, ids[i]]) for i in range(1 + len(prompt), len(ids)))
+
+
+@pytest.mark.parametrize("measure", ["logit", "logprob"])
+@pytest.mark.parametrize(("target", "versus"), [("de", "df"), ("de", "fgh"), ("d", "efg"), ("def", "d")])
+def test_every_token_of_an_answer_is_scored(target, versus, measure):
+    run = pa.trace(with_letters("gemma2"), "abc", target, versus, "akc", measure=measure)
+    sides = [scored("gemma2", p, target, measure) - scored("gemma2", p, versus, measure) for p in ("abc", "akc")]
+    assert pa.evaluate(run) == pytest.approx(sides[0] - sides[1], abs=1e-4)
+    assert pa.patch(run, "...").patched == pytest.approx(sides[1], abs=1e-4)
+    for row in pa.rank(run, top=3, positions=True, prove=True):
+        assert pa.evaluate(run, row.path) == pytest.approx(row.value, abs=1e-9)
+
+
+@pytest.mark.parametrize("measure", ["logit", "logprob"])
+def test_a_set_is_its_mean_logit_or_its_summed_probability(measure):
+    def value(ids):
+        logits = tiny.logits("gemma2", ids)[4]
+        if measure == "logit":
+            return logits[[3, 4, 5]].mean() - logits[[5, 6]].mean()
+        return (logits.softmax(-1)[[3, 4, 5]].sum() / logits.softmax(-1)[[5, 6]].sum()).log()
+
+    run = pa.trace(tiny.model("gemma2"), tiny.IDS, {3, 4, 5}, {5, 6}, tiny.OTHER, position=4, measure=measure)
+    assert pa.evaluate(run) == pytest.approx(float(value(tiny.IDS) - value(tiny.OTHER)), abs=1e-5)
+
+
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_text_gets_exactly_one_bos(add_bos):
+    model = with_letters("llama", add_bos)
+    assert pa.trace(model, "abc").tokens == pa.trace(model, "<s>abc").tokens == ["<s>", "a", "b", "c"]
+    assert pa.trace(model, "abc", bos=False).tokens == pa.trace(model, ids=torch.tensor([1, 2, 3])).tokens == [*"abc"]
+
+
+def test_with_no_target_the_top_prediction_is_explained():
+    best = tiny.logits("llama", tiny.IDS)[-1].max(0)
+    run = pa.trace(tiny.model("llama"), tiny.IDS)
+    assert run.output == pytest.approx(float(best.values), abs=1e-4)
+    assert f'"<{best.indices}>"' in str(run)
+
+
+def test_the_mean_embedding_replaces_all_but_the_bos():
+    table = tiny.oracle("llama").get_input_embeddings().weight
+    baseline = tiny.oracle("llama")(inputs_embeds=torch.stack([table[0], table.mean(0), table.mean(0)])[None]).logits
+    run = pa.trace(with_letters("llama"), "ab", "c", baseline_embedding="mean")
+    assert pa.evaluate(run) == pytest.approx(float(tiny.logits("llama", [0, 1, 2])[-1, 3] - baseline[0, -1, 3]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("question", "says"),
+    [
+        ({"prompt": ""}, "is empty"),
+        ({"prompt": "a" * 16}, "context is 16"),
+        ({"prompt": "a" * 15, "target": "bc"}, "context is 16"),
+        ({"prompt": ["ab", "abc"], "baseline": ["ac", "ab"]}, r'row 2: .*\n.*3:"c"\nbaseline.*2:"b"'),
+        ({"prompt": ["ab", "ac"], "target": ["a", "b", "c"]}, "2 prompts and 3 entries"),
+        ({"ids": [1, 20]}, "no token id 20"),
+        ({"ids": [1, -1]}, "no token id -1"),
+        ({"prompt": "ab", "target": {"a", "bc"}}, "single tokens"),
+        ({"prompt": "ab", "versus": "a"}, "needs a target"),
+        ({"prompt": "ab", "rule": "contrast"}, "needs a baseline"),
+        ({"prompt": "ab", "measure": "logprob"}, "contrast rule"),
+        ({"prompt": "ab", "position": 3}, "no position 3"),
+        ({"prompt": "ab", "dtype": "float8"}, "unknown dtype"),
+        ({"prompt": "ab", "device": "abacus"}, "cannot use the device"),
+        ({"prompt": "ab", "memory": 0}, "budget"),
+        ({"prompt": 5}, "give text"),
+        ({}, "no prompt"),
+    ],
+)
+def test_a_bad_question_is_refused(question, says):
+    with pytest.raises(pa.PathalgError, match=says):
+        pa.trace(with_letters("gpt2"), **question)
