@@ -1,0 +1,68 @@
+"""How many of the proven top paths the default search finds, over varied pairs and three models.
+
+    python benchmarks/recall.py [MODEL ...]
+"""
+
+import sys
+import warnings
+
+import pathalg as pa
+
+MODELS = ["gpt2", "EleutherAI/pythia-70m", "two-layer"]
+# A text, the two words that fill it, and the word that follows with the first.
+PAIRS = [
+    ("When John and Mary went to the shops, {} gave it to", "John", "Mary", "Mary"),
+    ("After Tom and James had lunch, {} waved to", "James", "Tom", "Tom"),
+    ("The capital of {} is", "France", "Italy", "Paris"),
+    ("People in {} speak", "Spain", "Germany", "Spanish"),
+    ("The {} near the cars", "man", "men", "is"),
+    ("The {} on the table", "books", "book", "are"),
+    ("My {} said that", "mother", "father", "she"),
+    ("The {} hurt", "boy", "girl", "himself"),
+    ("The opposite of {} is", "hot", "big", "cold"),
+    ("The opposite of {} is", "good", "long", "bad"),
+    ("one, two, {},", "three", "four", "four"),
+    ("Today is {}, so tomorrow is", "Monday", "Friday", "Tuesday"),
+    ("The month after {} is", "March", "June", "April"),
+    ("red dog blue cat {}", "red", "blue", "dog"),
+    ("a b c d e f {} c", "b", "e", "d"),
+    ("The film was {}. I", "great", "bad", "loved"),
+    ("I did {} like it at", "not", "so", "all"),
+    ("It was {} good nor", "neither", "very", "bad"),
+    ("Not {} fast, but", "only", "very", "also"),
+    ("{} I went and", "Then", "Now", "saw"),
+    ("for {} in x: print(", "i", "n", "i"),
+    ("import {} as", "numpy", "os", "np"),
+    ("if x {} None", "is", "in", ":"),
+    ("two plus {} equals", "two", "three", "four"),
+    ("The war lasted from 17 to {} and", "18", "19", "19"),
+    ("The {} of the United", "President", "people", "States"),
+    ("She {} the door and", "opened", "closed", "went"),
+    ("The {} is as white as", "house", "night", "snow"),
+    ("He drank a {} of", "glass", "cup", "wine"),
+    ("A {} can", "bird", "fish", "fly"),
+]
+
+
+def question(model, text, word, other, answer):
+    """Where the two words differ in length, the longer keeps its first tokens."""
+    encode = model._need_tokenizer().encode
+    before, after = text.split("{}")
+    start, space = [model._bos(), *encode(before.rstrip())], " " * before.endswith(" ")
+    sides = zip(*zip(encode(space + word), encode(space + other), strict=False), strict=True)
+    prompt, baseline = ([*start, *side, *encode(after)] for side in sides)
+    return {"prompt": prompt, "baseline": baseline, "target": encode(" " + answer)[0]}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for name in sys.argv[1:] or MODELS:
+        model, found, wanted = pa.load(name), {20: 0, 200: 0}, {20: 0, 200: 0}
+        for pair in PAIRS:
+            run = pa.trace(model, **question(model, *pair))
+            proven = pa.rank(run, top=200, prove=True)
+            assert proven.proven
+            for k in found:
+                found[k] += len({row.path for row in proven[:k]} & {row.path for row in pa.rank(run, top=k)})
+                wanted[k] += len(proven[:k])
+        print(f"| {name} | " + " | ".join(f"{found[k]:,} of {wanted[k]:,}" for k in found) + " |", flush=True)
