@@ -23,10 +23,13 @@ def split_forward(network, x, places):
         a = layer.attention
         inputs.append(x.expand(a.n_heads, 3, *x.shape))
         qkv = {
-            port: torch.einsum("hbtm,mhd->bthd", normed, forward.head_readers(a, port)) + forward.per_head(a, getattr(a, port).bias)
+            port: torch.einsum("hbtm,mhd->bthd", normed, forward.head_readers(a, port))
+            + forward.per_head(a, getattr(a, port).bias)
             for port, normed in zip(PORTS, normalise(a.norm, inputs[-1]).unbind(1), strict=True)
         }
-        outputs.append(torch.einsum("bthd,mhd->hbtm", forward.attend(a, qkv, places.hidden(0, None))[2], forward.head_writers(a)))
+        outputs.append(
+            torch.einsum("bthd,mhd->hbtm", forward.attend(a, qkv, places.hidden(0, None))[2], forward.head_writers(a))
+        )
         x = x + outputs[-1].sum(0) + a.o.bias
         inputs.append(x[None, None])
         outputs.append(forward.mlp_pass(0, layer.mlp, inputs[-1][0, 0]).out[None])
@@ -50,6 +53,7 @@ def gradient_scores(run, table, steps):
 
 
 if __name__ == "__main__":
+    torch.backends.mkldnn.enabled = False  # autograd cannot use it, so no method does
     model = pa.load("gpt2")
     held_out, scored = pa.trace(model, **ioi(32, seed=1)), pa.trace(model, **ioi(32))
     table = score_edges(pa.trace(model, **ioi(1)))[0]
@@ -64,4 +68,7 @@ if __name__ == "__main__":
         scores = method()
         took, curve = time.perf_counter() - start, faithfulness_curve(held_out, table, scores)
         heights = " | ".join(f"{point.faithfulness:.2f}" for point in curve.points[1:6])
-        print(f"| {name} | {took:.1f} s | {scores[0].sum():.2f} | {heights} | {curve.area:.3f} | {curve.distance:.4f} |", flush=True)
+        print(
+            f"| {name} | {took:.1f} s | {scores[0].sum():.2f} | {heights} | {curve.area:.3f} | {curve.distance:.4f} |",
+            flush=True,
+        )

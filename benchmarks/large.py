@@ -41,7 +41,9 @@ def rank(folder):
     question = {"baseline": [*ids[:10], 7, *ids[11:]], "target": 5, "versus": 6, "dtype": "bfloat16"}
     took = seconds(lambda: rankings.append(pa.rank(pa.trace(folder, ids, **question))), 1)
     gap = abs(rankings[0].total - rankings[0].output)
-    print(f"top 20, loading included: {took:.1f} s, {peak_gigabytes():.1f} GB; complete: {rankings[0].complete}; gap {gap:.0e}")
+    print(
+        f"top 20, loading included: {took:.1f} s, {peak_gigabytes():.1f} GB; complete: {rankings[0].complete}; gap {gap:.0e}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Other tools on the same work. Run each in an environment of its own, as docs/performance.md says.
 
-    python benchmarks/peers.py ipe | edges | composition | sweep
+python benchmarks/peers.py ipe | edges | composition | sweep
 """
 
 import sys

@@ -1,6 +1,6 @@
 """How many of the proven top paths the default search finds, over varied pairs and three models.
 
-    python benchmarks/recall.py [MODEL ...]
+python benchmarks/recall.py [MODEL ...]
 """
 
 import sys

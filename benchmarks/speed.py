@@ -1,6 +1,6 @@
 """The table of docs/performance.md. Each row runs in a process of its own, so that its peak memory is its own.
 
-    python benchmarks/speed.py [ROW ...]
+python benchmarks/speed.py [ROW ...]
 """
 
 import subprocess
@@ -42,7 +42,10 @@ def differing(length):
 def lengths():
     model = pa.load("gpt2")
     short, long = differing(15), differing(150)
-    first, second = seconds(lambda: pa.rank(pa.trace(model, **short)), 3), seconds(lambda: pa.rank(pa.trace(model, **long)), 1)
+    first, second = (
+        seconds(lambda: pa.rank(pa.trace(model, **short)), 3),
+        seconds(lambda: pa.rank(pa.trace(model, **long)), 1),
+    )
     return f"{second / first:.1f} times | {second:.1f} s against {first:.2f} s | {peak_gigabytes():.1f} GB"
 
 
@@ -51,7 +54,9 @@ def process(*arguments):
 
 
 def whole_process():
-    ours = process("-m", "pathalg", "rank", "gpt2", *(part for key, text in PAIR.items() for part in (f"--{key}", text)))
+    ours = process(
+        "-m", "pathalg", "rank", "gpt2", *(part for key, text in PAIR.items() for part in (f"--{key}", text))
+    )
     script = (
         "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T;"
         f"M.from_pretrained('gpt2')(**T.from_pretrained('gpt2')({PAIR['prompt']!r}, return_tensors='pt'))"
@@ -98,4 +103,8 @@ if __name__ == "__main__":
     if len(names) == 1:
         print(f"| {names[0]} | {ROWS[names[0]]()} |")
     for name in names if len(names) > 1 else ():
-        print(subprocess.run([sys.executable, __file__, name], check=True, capture_output=True, text=True).stdout, end="", flush=True)
+        print(
+            subprocess.run([sys.executable, __file__, name], check=True, capture_output=True, text=True).stdout,
+            end="",
+            flush=True,
+        )

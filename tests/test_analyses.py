@@ -36,9 +36,18 @@ def test_a_factored_matrix_equals_its_dense_form():
     torch.manual_seed(0)
     a, b = (FactoredMatrix(torch.randn(7, r).double(), torch.randn(r, 7).double()) for r in (2, 3))
     A, B = a.left @ a.right, b.left @ b.right
-    pairs = [(a @ b, A @ B), (b @ a, B @ A), (A @ b, A @ B), (a @ B, A @ B), (a.T, A.T), (a[1:3, [0, 4]], A[1:3, [0, 4]])]
+    pairs = [
+        (a @ b, A @ B),
+        (b @ a, B @ A),
+        (A @ b, A @ B),
+        (a @ B, A @ B),
+        (a.T, A.T),
+        (a[1:3, [0, 4]], A[1:3, [0, 4]]),
+    ]
     assert all(torch.allclose(ours.dense(), dense) for ours, dense in pairs)
-    assert all(torch.allclose(*pair) for pair in [(a[2], A[2]), (a[2, 3], A[2, 3]), (a @ B[0], A @ B[0]), (B[0] @ a, B[0] @ A)])
+    assert all(
+        torch.allclose(*pair) for pair in [(a[2], A[2]), (a[2, 3], A[2, 3]), (a @ B[0], A @ B[0]), (B[0] @ a, B[0] @ A)]
+    )
     u, s, vh = b.svd()
     assert torch.allclose(s, torch.linalg.svdvals(B)[:3])
     assert torch.allclose(u * s @ vh, B)
@@ -75,13 +84,18 @@ def test_head_and_composition_scores_equal_dense_ones():
     result = pa.composition(tiny.load_lens())
     assert len(result.pairs) == 12
     for pair in result.pairs:
-        first, second = ov(pair["from"]), {"q": qk(pair["to"]), "k": qk(pair["to"]).T, "v": ov(pair["to"])}[pair["port"]]
+        first, second = (
+            ov(pair["from"]),
+            {"q": qk(pair["to"]), "k": qk(pair["to"]).T, "v": ov(pair["to"])}[pair["port"]],
+        )
         assert pair["score"] == pytest.approx(float((first @ second).norm() / first.norm() / second.norm()))
     for head in pa.heads(tiny.load_lens()).heads:
         assert head["copying"] == pytest.approx(positivity(W_E @ ov(head["head"]) @ W_U))
         if head["via"]:
             assert head["induction_qk"] == pytest.approx(positivity(W_E @ qk(head["head"]) @ (W_E @ ov(head["via"])).T))
-    assert pa.heads(tiny.load_lens(), "0.1 1.0").heads[0]["copying"] == pytest.approx(positivity(W_E @ ov("0.1") @ ov("1.0") @ W_U))
+    assert pa.heads(tiny.load_lens(), "0.1 1.0").heads[0]["copying"] == pytest.approx(
+        positivity(W_E @ ov("0.1") @ ov("1.0") @ W_U)
+    )
 
 
 def test_the_baseline_is_what_random_weights_score():
@@ -115,7 +129,11 @@ def test_ngram_tables_equal_dense_ones():
 
 def test_patterns_are_transformers_own():
     output = tiny.oracle("mistral")(torch.tensor([tiny.IDS]), output_attentions=True, output_hidden_states=True)
-    layer, first, second = tiny.oracle("mistral").model.layers[0], output.attentions[0][0, 4], output.attentions[1][0, 1]
+    layer, first, second = (
+        tiny.oracle("mistral").model.layers[0],
+        output.attentions[0][0, 4],
+        output.attentions[1][0, 1],
+    )
     sizes = layer.self_attn.v_proj(layer.input_layernorm(output.hidden_states[0]))[0, :, 8:].norm(dim=-1)
     model = tiny.model("mistral", "float32")
     assert torch.allclose(pa.attention(model, "0.4 1.1", tiny.IDS).pattern, second @ first, atol=1e-5)
@@ -127,7 +145,9 @@ def test_all_orders_give_the_models_loss_and_score_pairs_its_pattern(name):
     model = tiny.model(name)
     loss = float(F.cross_entropy(tiny.logits(name, tiny.IDS)[:-1], torch.tensor(tiny.IDS[1:])))
     result = pa.orders(model, tiny.IDS)
-    assert (result.losses[-1], result.model_loss, result.uniform_loss) == pytest.approx((loss, loss, math.log(20)), abs=1e-4)
+    assert (result.losses[-1], result.model_loss, result.uniform_loss) == pytest.approx(
+        (loss, loss, math.log(20)), abs=1e-4
+    )
     totals = torch.tensor([pa.scores(model, "1.1", tiny.IDS, query=2, key=key).total for key in range(3)])
     totals = totals.tanh() if name == "gemma2" else totals
     expected = tiny.oracle(name)(torch.tensor([tiny.IDS]), output_attentions=True).attentions[1][0, 1, 2, :3]
@@ -166,7 +186,9 @@ def test_the_largest_score_pairs_equal_enumeration():
     result = pa.scores(model, "2.1", tiny.IDS, key=4, top=15)
     assert [(p["query"], p["key"]) for p in result.pairs] == sorted(values, key=lambda pair: -abs(values[pair]))[:15]
     assert [p["value"] for p in result.pairs] == pytest.approx([values[p["query"], p["key"]] for p in result.pairs])
-    assert (result.total, sum(f["count"] for f in result.families)) == pytest.approx((sum(values.values()), len(values)))
+    assert (result.total, sum(f["count"] for f in result.families)) == pytest.approx(
+        (sum(values.values()), len(values))
+    )
 
 
 def test_two_layers_have_the_papers_four_families():

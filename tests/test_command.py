@@ -47,7 +47,9 @@ def test_a_command_prints_draws_and_saves_the_same_twice(cli, name):
 def test_ids_text_and_files_ask_the_same(cli):
     Path("a.csv").write_text("prompt,baseline,target,versus\nA B C D A,E B C D A,B,C\n")
     ids = ["--ids", "0,1,2,3,4,1", "--baseline-ids", "0,5,2,3,4,1", "--target-id", "2", "--versus-id", "3"]
-    text, by_id, file = (json.loads(cli("rank", "induction", *q, "--json")[1]) for q in (PAIR, ids, ["--data", "a.csv"]))
+    text, by_id, file = (
+        json.loads(cli("rank", "induction", *q, "--json")[1]) for q in (PAIR, ids, ["--data", "a.csv"])
+    )
     assert text == by_id == file == pa.rank(pa.trace("induction", "A B C D A", "B", "C", "E B C D A")).to_dict()
 
 
@@ -132,9 +134,13 @@ def test_limits_on_rows_and_diagrams(cli):
 
 
 def test_expanding_and_drawing_load_no_torch():
-    script = "import pathalg as pa, sys; s = pa.expand('two-layer'); str(s); pa.render(s); assert 'torch' not in sys.modules"
+    script = (
+        "import pathalg as pa, sys; s = pa.expand('two-layer'); str(s); pa.render(s); assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
-    done = subprocess.run([sys.executable, "-X", "importtime", *PROCESS[1:], "expand", "2x2", "--count"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *PROCESS[1:], "expand", "2x2", "--count"], capture_output=True, text=True
+    )
     assert (done.stdout, " torch" in done.stderr, " sympy" in done.stderr) == ("9\n", False, False)
 
 
@@ -158,14 +164,23 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(end):
 ROWS = "prompt,baseline,target\nA B C A,D B C A,B\nE F G H E,A F G H E,F\nA C A,A C B,C\n"
 
 
-@pytest.mark.parametrize("arguments", [["rank", "--prove", "--check", "--top", "3"], ["patch", "through 0.0", "--replacement", "mean"]])
+@pytest.mark.parametrize(
+    "arguments", [["rank", "--prove", "--check", "--top", "3"], ["patch", "through 0.0", "--replacement", "mean"]]
+)
 def test_two_ranks_give_one_processs_result(cli, arguments):
     Path("a.csv").write_text(ROWS)
     command = [arguments[0], "induction", *arguments[1:], "--data", "a.csv", "--json", "--dtype", "float64"]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
     done = subprocess.run([*torchrun, "-m", "pathalg", *command], capture_output=True, text=True, env=loopback())
     assert done.returncode == 0, done.stderr
 
@@ -183,8 +198,15 @@ def test_when_a_rank_dies_there_is_a_message_and_no_result(tmp_path):
     (tmp_path / "a.csv").write_text(ROWS)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1"}
-    dying = "import os, torch.distributed as d; d.init_process_group('gloo'); d.all_gather_object([0, 0], []); os._exit(1)"
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+            "WORLD_SIZE": "2",
+            "TORCHELASTIC_RUN_ID": "1",
+        }
+    dying = (
+        "import os, torch.distributed as d; d.init_process_group('gloo'); d.all_gather_object([0, 0], []); os._exit(1)"
+    )
     with subprocess.Popen([sys.executable, "-c", dying], env=loopback(RANK="1", **shared)):
         command = [*PROCESS, "rank", "induction", "--data", "a.csv", "--save", "a.json"]
         done = subprocess.run(command, cwd=tmp_path, env=loopback(RANK="0", **shared), capture_output=True, text=True)

@@ -52,8 +52,14 @@ def test_transformer_lens_checkpoints(name):
     ("name", "old"),
     [
         ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 50}),
-        ("llama/yarn", {"rope_theta": 50, "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 8}}),
-        ("gemma3_text", {"rope_theta": 30, "rope_local_base_freq": 5, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+        (
+            "llama/yarn",
+            {"rope_theta": 50, "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 8}},
+        ),
+        (
+            "gemma3_text",
+            {"rope_theta": 30, "rope_local_base_freq": 5, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        ),
         ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 1}),
         ("qwen2", {"layer_types": None, "use_sliding_window": False}),
         ("mistral", {"sliding_window": None}),
@@ -70,8 +76,16 @@ def test_older_spellings_mean_what_they_do_in_transformers(name, old, tmp_path):
 
 
 def test_gemma3_inside_its_image_model(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
-    config = transformers.Gemma3Config(text_config=tiny.oracle("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(
+        text_config=tiny.oracle("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(tiny.oracle("gemma3_text").model.state_dict())
     whole.save_pretrained(tmp_path)

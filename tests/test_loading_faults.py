@@ -50,7 +50,12 @@ def test_an_unsupported_or_wrong_config_is_named(folder, fields, says):
 
 @pytest.mark.parametrize(
     ("change", "says"),
-    [(lambda w: w * torch.nan, "NaN"), (lambda w: w / 0, "infinite"), (lambda w: w.char(), "quantised"), (lambda w: w * 1e30, "overflows")],
+    [
+        (lambda w: w * torch.nan, "NaN"),
+        (lambda w: w / 0, "infinite"),
+        (lambda w: w.char(), "quantised"),
+        (lambda w: w * 1e30, "overflows"),
+    ],
 )
 def test_bad_weights_are_reported(folder, change, says):
     state, key = load_file(folder / "model.safetensors"), "model.layers.0.mlp.down_proj.weight"
@@ -98,9 +103,16 @@ def hub():
         def do_GET(self):
             asked.append(self.path)
             name, body = self.path.split("/")[2], b'{"model_type": "gpt2", "n_layer": 1, "n_head": 2}'
-            status, code = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound"), "down": (418, "")}.get(name, (200, ""))
+            status, code = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound"), "down": (418, "")}.get(
+                name, (200, "")
+            )
             self.send_response(status)
-            for key, value in {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"1"', "Content-Length": len(body)}.items():
+            for key, value in {
+                "X-Error-Code": code,
+                "X-Repo-Commit": "a" * 40,
+                "ETag": '"1"',
+                "Content-Length": len(body),
+            }.items():
                 self.send_header(key, value)
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
@@ -118,11 +130,22 @@ def hub():
 
 @pytest.mark.parametrize(
     ("name", "offline", "says"),
-    [("gated", 0, "is gated"), ("misspelt", 0, "Check the spelling"), ("down", 0, "cannot be reached"), ("fine", 1, "offline mode"), ("fine", 0, "")],
+    [
+        ("gated", 0, "is gated"),
+        ("misspelt", 0, "Check the spelling"),
+        ("down", 0, "cannot be reached"),
+        ("fine", 1, "offline mode"),
+        ("fine", 0, ""),
+    ],
 )
 def test_the_hub(hub, name, offline, says, tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": hub[0], "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": str(offline), "NO_PROXY": "127.0.0.1"}
+    environment |= {
+        "HF_ENDPOINT": hub[0],
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": str(offline),
+        "NO_PROXY": "127.0.0.1",
+    }
     command = [sys.executable, "-m", "pathalg", "expand", f"us/{name}", "order 1", "--count", "--revision", "v2"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == ((2, "") if says else (0, "4\n")), done.stderr
@@ -134,7 +157,9 @@ def test_the_hub(hub, name, offline, says, tmp_path):
 
 JUNK = st.recursive(
     st.none() | st.booleans() | st.sampled_from([0, -1, 1, 3, 10**9, 10**400, 0.5, 1e300, "", "LN", "yarn", "9.9"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["rope_type", "factor", "path"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["rope_type", "factor", "path"]), inner)
+    ),
     max_leaves=4,
 )
 

@@ -31,7 +31,9 @@ def test_one_layer_copies_but_cannot_do_induction():
 
 def test_two_layers_have_an_induction_circuit():
     result = pa.heads("two-layer")
-    previous, induction = (max(result.heads, key=lambda head, key=key: head[key]) for key in ("previous_token", "induction"))
+    previous, induction = (
+        max(result.heads, key=lambda head, key=key: head[key]) for key in ("previous_token", "induction")
+    )
     assert min(previous["previous_token"], induction["induction"]) >= 0.6
     assert result.repeat_loss < result.first_loss / 3
     into = next(pair for pair in pa.composition("two-layer").pairs if pair["to"] == induction["head"])

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import pathalg as pa
 from pathalg.graph.nodes import Head, Logits, Mlp, Path, Source, Step
 from pathalg.numeric import forward
-from pathalg.numeric.norm import affine, normalise
+from pathalg.numeric.norm import normalise
+from pathalg.numeric.products import affine
 
 IDS, OTHER = [5, 9, 3], [5, 2, 7]
 
@@ -40,7 +41,10 @@ def unrolled(model, inside):
                     out = forward.mlp_pass(0, layer.mlp, below("")).out[0, at]
                     continue
                 a = layer.attention
-                qkv = {p: forward.place(a, p, forward.project(a, p, normalise(a.norm, below(p)), places), places) for p in "qkv"}
+                qkv = {
+                    p: forward.place(a, p, forward.project(a, p, normalise(a.norm, below(p)), places), places)
+                    for p in "qkv"
+                }
                 zs.append(forward.attend(a, qkv, places.hidden(0, a.window))[2][0, at, node.index])
             rows.append(out + (normalise(a.out_norm, affine(a.o, torch.cat(zs))) if zs else 0))
         return x + torch.stack(rows)
@@ -58,7 +62,9 @@ def traced(name):
 @given(slow.patterns("contrast", positions=len(IDS)), st.booleans())
 def test_a_patch_equals_the_unrolled_tree(name, pattern, restore):
     logits = unrolled(tiny.model(name), lambda path: slow.matches(pattern, path) != restore)
-    assert pa.patch(traced(name), pattern, restore=restore).patched == pytest.approx(float(logits[3] - logits[4]), abs=1e-9)
+    assert pa.patch(traced(name), pattern, restore=restore).patched == pytest.approx(
+        float(logits[3] - logits[4]), abs=1e-9
+    )
 
 
 @pytest.mark.parametrize("pattern", ["... 0.1:v@1 ... 1._:k ...", "through 1.0:q avoiding m0@1", "tok@1 ... order 1"])
@@ -109,7 +115,9 @@ def test_the_mean_is_over_baselines_of_the_same_length(memory):
     effects = patched - torch.stack([tiny.logits("llama", prompt)[-1, 3] for prompt in prompts])
     run = pa.trace(tiny.model("llama"), prompts, 3, baseline=baselines, memory=memory)
     result = pa.patch(run, "through 0.4", replacement="mean")
-    assert (result.effect, result.standard_error) == pytest.approx((effects.mean().item(), effects.std().item() / 3**0.5), abs=1e-5)
+    assert (result.effect, result.standard_error) == pytest.approx(
+        (effects.mean().item(), effects.std().item() / 3**0.5), abs=1e-5
+    )
 
 
 def test_a_frozen_path_is_patched_from_all_that_leads_into_it():
@@ -133,7 +141,9 @@ def test_patching_needs_a_baseline():
 
 
 def hops(path):
-    return list(zip(map(str, path.nodes), [*((str(s.node), s.port) for s in path.steps), (str(Logits()), "")], strict=True))
+    return list(
+        zip(map(str, path.nodes), [*((str(s.node), s.port) for s in path.steps), (str(Logits()), "")], strict=True)
+    )
 
 
 @pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
@@ -160,7 +170,9 @@ def test_a_circuit_is_its_largest_edges_without_dead_ends(name, count):
     assert pa.evaluate(run, circuit) == pytest.approx(sum(values[path] for path in inside), abs=1e-9)
     assert {row.path for row in pa.rank(run, circuit, 500)} == set(inside)
     for restore in (False, True):  # one pass, against the tree
-        assert pa.patch(run, circuit, restore=restore).patched == pytest.approx(pa.patch(run, inside, restore=restore).patched)
+        assert pa.patch(run, circuit, restore=restore).patched == pytest.approx(
+            pa.patch(run, inside, restore=restore).patched
+        )
 
 
 def test_a_circuit_of_paths_and_its_export(tmp_path):

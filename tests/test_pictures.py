@@ -13,7 +13,23 @@ from conftest import program
 import pathalg as pa
 from pathalg.text import visible
 
-HOSTILE = ["\\", "\\N", "<s>", "&lt;", "a:b", "</script>", "<img src=x>", "\n", "\0", "\x1b[31m", '"', "$x^$", "{{data}}", "=1+1", "日本"]
+HOSTILE = [
+    "\\",
+    "\\N",
+    "<s>",
+    "&lt;",
+    "a:b",
+    "</script>",
+    "<img src=x>",
+    "\n",
+    "\0",
+    "\x1b[31m",
+    '"',
+    "$x^$",
+    "{{data}}",
+    "=1+1",
+    "日本",
+]
 
 
 @cache
@@ -50,11 +66,13 @@ def test_tokens_stay_text_in_plots_tables_and_csv(tmp_path):
     assert str(result).replace("\n", "").isprintable()
     assert "<img" not in result._repr_html_()
     pa.bigrams(hostile_model(), 13).save(tmp_path / "a.csv")
-    assert (tmp_path / "a.csv").read_text().splitlines()[1].startswith("\"'=1+1\"")
+    assert (tmp_path / "a.csv").read_text().splitlines()[1].startswith('"\'=1+1"')
 
 
 @pytest.mark.usefixtures("layout")
-@pytest.mark.parametrize(("ending", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<?xml"), ("dot", b"digraph")])
+@pytest.mark.parametrize(
+    ("ending", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<?xml"), ("dot", b"digraph")]
+)
 def test_every_diagram_in_every_file_type(ending, start, tmp_path):
     run = pa.trace("induction", "A B C A", "B", baseline="D B C A")
     things = [(pa.load("3x2+mlp"), None), (pa.expand("2x2"), "expansion"), (pa.rank(run, positions=True), None)]

@@ -48,7 +48,9 @@ def test_plain_lines_are_prompts(tmp_path):
 
 
 def test_id_columns_give_what_the_same_ids_do(tmp_path):
-    (tmp_path / "a.csv").write_text(',ids,baseline_ids,correct_idx,incorrect_idx\n0,"1,2","1,3",4,5.0\n1,6 7 8,6 9 8,1,2\n')
+    (tmp_path / "a.csv").write_text(
+        ',ids,baseline_ids,correct_idx,incorrect_idx\n0,"1,2","1,3",4,5.0\n1,6 7 8,6 9 8,1,2\n'
+    )
     expected = pa.trace(tiny.model("gpt2"), [[1, 2], [6, 7, 8]], [4, 1], [5, 2], [[1, 3], [6, 9, 8]])
     assert pa.trace(tiny.model("gpt2"), data=tmp_path / "a.csv").output == expected.output
 
@@ -82,7 +84,10 @@ def test_a_faulty_file_names_the_cause_and_the_row(name, content, says, tmp_path
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(list(FILES)), st.lists(st.tuples(st.integers(0, 300), st.integers(0, 9), st.binary(max_size=3)), max_size=4))
+@given(
+    st.sampled_from(list(FILES)),
+    st.lists(st.tuples(st.integers(0, 300), st.integers(0, 9), st.binary(max_size=3)), max_size=4),
+)
 def test_a_damaged_file_gives_rows_or_our_own_error(tmp_path_factory, name, edits):
     content, file = bytearray(FILES[name]), tmp_path_factory.getbasetemp() / name
     for at, removed, added in edits:

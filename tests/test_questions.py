@@ -13,10 +13,16 @@ PROMPTS, BASELINES = [[1, 2, 3, 4, 5, 6, 7], [8, 9], [3, 1, 4, 1]], [[1, 2, 9, 4
 def test_rows_of_different_lengths_each_equal_their_result_alone(name, rule):
     model = tiny.model(name)
     together = pa.trace(model, PROMPTS, [3, 4, 5], baseline=BASELINES, rule=rule)
-    alone = [pa.trace(model, p, t, baseline=b, rule=rule) for p, t, b in zip(PROMPTS, [3, 4, 5], BASELINES, strict=True)]
+    alone = [
+        pa.trace(model, p, t, baseline=b, rule=rule) for p, t, b in zip(PROMPTS, [3, 4, 5], BASELINES, strict=True)
+    ]
     for pattern in ("...", "through 1.0", "... head@1 ...", "tok@-2 ..."):
-        assert pa.evaluate(together, pattern) == pytest.approx(sum(pa.evaluate(r, pattern) for r in alone) / 3, abs=1e-9)
-        assert pa.patch(together, pattern).effect == pytest.approx(sum(pa.patch(r, pattern).effect for r in alone) / 3, abs=1e-9)
+        assert pa.evaluate(together, pattern) == pytest.approx(
+            sum(pa.evaluate(r, pattern) for r in alone) / 3, abs=1e-9
+        )
+        assert pa.patch(together, pattern).effect == pytest.approx(
+            sum(pa.patch(r, pattern).effect for r in alone) / 3, abs=1e-9
+        )
     for row in pa.rank(together, top=5, positions=True, prove=True):
         assert max(row.path.positions) < 0
         assert pa.evaluate(together, row.path) == pytest.approx(row.value, abs=1e-9)
@@ -81,7 +87,9 @@ def test_the_mean_embedding_replaces_all_but_the_bos():
     table = tiny.oracle("llama").get_input_embeddings().weight
     baseline = tiny.oracle("llama")(inputs_embeds=torch.stack([table[0], table.mean(0), table.mean(0)])[None]).logits
     run = pa.trace(with_letters("llama"), "ab", "c", baseline_embedding="mean")
-    assert pa.evaluate(run) == pytest.approx(float(tiny.logits("llama", [0, 1, 2])[-1, 3] - baseline[0, -1, 3]), abs=1e-4)
+    assert pa.evaluate(run) == pytest.approx(
+        float(tiny.logits("llama", [0, 1, 2])[-1, 3] - baseline[0, -1, 3]), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(

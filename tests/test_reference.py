@@ -34,7 +34,10 @@ def test_gpt2s_sums(rule):
 @pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
 def test_gpt2s_paths_add_up_to_transformers_own_logit(rule):
     run = traced("gpt2", GPT2["contrast"], versus=None, rule=rule)
-    oracle, tokenizer = transformers.GPT2LMHeadModel.from_pretrained("gpt2"), transformers.AutoTokenizer.from_pretrained("gpt2")
+    oracle, tokenizer = (
+        transformers.GPT2LMHeadModel.from_pretrained("gpt2"),
+        transformers.AutoTokenizer.from_pretrained("gpt2"),
+    )
     ids = [[50256, *tokenizer.encode(GPT2["contrast"][key])] for key in ("prompt", "baseline")]
     prompt, baseline = oracle(torch.tensor(ids)).logits[:, -1, tokenizer.encode(" Mary")[0]].tolist()
     assert prompt == pytest.approx(-67.0016, abs=1e-3)
@@ -79,7 +82,9 @@ def test_gpt2s_tokens():
     with pytest.warns(pa.PathalgWarning, match="ends in a space"):
         assert pa.trace(model, "to ").tokens == ["<|endoftext|>", "to", " "]
     assert pa.trace(model, "<|endoftext|>a 😀").tokens == ["<|endoftext|>", "a", " \\xf0\\x9f\\x98", "\\x80"]
-    assert 'logit of " Paris"' in str(pa.trace(model, "London is in England. Berlin is in Germany. The capital of France is"))
+    assert 'logit of " Paris"' in str(
+        pa.trace(model, "London is in England. Berlin is in Germany. The capital of France is")
+    )
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -15,7 +15,11 @@ from pathalg.numeric.wiring import Binding, Wiring
 
 RULES = ["frozen", "gate", "contrast"]
 IDS, OTHER = [5, 9, 3, 7], [5, 2, 3, 8]
-ROWS = {"prompt": [IDS, [4, 6, 1, 2], [8, 8, 3, 1]], "baseline": [OTHER, [4, 6, 7, 2], [9, 8, 3, 1]], "target": [3, 5, 7]}
+ROWS = {
+    "prompt": [IDS, [4, 6, 1, 2], [8, 8, 3, 1]],
+    "baseline": [OTHER, [4, 6, 7, 2], [9, 8, 3, 1]],
+    "target": [3, 5, 7],
+}
 
 
 @cache

@@ -127,6 +127,8 @@ def test_latex_compiles_and_fits_the_page(tmp_path):
     body += [next(iter(sets[1]))._repr_latex_(), f"\\[{sympy.latex(pa.expand('3x2+mlp').factored)}\\]"]
     document = "\\documentclass{article}\\usepackage{amsmath}\\begin{document}\n" + "\n".join(body) + "\\end{document}"
     (tmp_path / "a.tex").write_text(document)
-    done = subprocess.run([program("pdflatex"), "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [program("pdflatex"), "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout[-2000:]
     assert "Overfull \\hbox" not in done.stdout

@@ -12,6 +12,7 @@ from pathalg.errors import PathalgError, whole
 from pathalg.graph.nodes import PORTS
 from pathalg.graph.shape import Shape
 from pathalg.loading.model import load
+from pathalg.numeric.products import times
 from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import counted, number
@@ -57,7 +58,7 @@ def composition(model: Any, *, top: int = 20, offset: int = 0) -> Composition:
         (q, k, v), o = (weights.readers(layer, port) for port in PORTS), weights.writers(layer)
         later = torch.cat([_thin(k, q.mT), _thin(q, k.mT), _thin(o.mT, v.mT)])  # [port · head, d_head, d_model]
         for first, written in enumerate(earlier):
-            inner = (written.flatten(0, 1) @ later.flatten(0, 1).T).view(*written.shape[:2], *later.shape[:2])
+            inner = times(written.flatten(0, 1), later.flatten(0, 1)).view(*written.shape[:2], *later.shape[:2])
             scores = inner.square_().sum(3).sum(1).sqrt().flatten().tolist()
             pairs += [
                 {"from": f"{first}.{a}", "to": f"{layer}.{b}", "port": port, "score": score}

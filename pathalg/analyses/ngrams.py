@@ -14,7 +14,8 @@ from pathalg.graph.layers import Linear
 from pathalg.graph.nodes import Head
 from pathalg.loading.questions import Reader
 from pathalg.numeric.forward import logits, per_head, place
-from pathalg.numeric.norm import affine, normalise
+from pathalg.numeric.norm import normalise
+from pathalg.numeric.products import affine
 from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import quoted, unbroken

@@ -15,7 +15,8 @@ from pathalg.graph.lower import lower
 from pathalg.loading.model import Model, load
 from pathalg.loading.questions import Reader, single_prompt
 from pathalg.numeric.evaluate import STATE_VECTORS
-from pathalg.numeric.forward import logits, unembed
+from pathalg.numeric.forward import logits
+from pathalg.numeric.products import affine
 from pathalg.numeric.readout import Feed, Read
 from pathalg.numeric.run import Run
 from pathalg.numeric.secants import soft_cap
@@ -94,7 +95,7 @@ def orders(
             following = trace.row.new_tensor(trace.feeds[b].ids[at + 1 : at + 1 + size])
             start = trace.width - len(trace.feeds[b].ids) + at
             span = slice(start, start + len(following))
-            partial = soft_cap(unembed(trace.network, normed[:, b, span]), trace.network.cap)
+            partial = soft_cap(affine(trace.network.unembed, normed[:, b, span]), trace.network.cap)
             scores = torch.cat([partial, logits(trace.network, trace.last[:, b, span])])
             each = F.cross_entropy(scores.flatten(0, 1), following.repeat(len(scores)), reduction="none")
             losses[b, :, at : at + len(following)] = each.view(len(scores), -1)

@@ -144,7 +144,9 @@ def assemble(
             whole[found.name] = converted(found.name)
         uses[found.name] -= 1
         tensor = whole[found.name] if uses[found.name] else whole.pop(found.name)
-        return tensor if found.view is None else found.view(tensor)
+        tensor = tensor if found.view is None else found.view(tensor)
+        gaps = tensor.ndim == 2 and not tensor.T.is_contiguous()  # as in a slice of a fused matrix
+        return tensor.contiguous() if fits and gaps else tensor
 
     network: Network[Tensor] = _mapped(plan.network, fetch)
     return Machine(network, arithmetic, device)

@@ -14,8 +14,9 @@ from torch import Tensor
 from pathalg.graph.nodes import PORTS, Head
 from pathalg.numeric.blocks import ALL, Block, where_nonzero
 from pathalg.numeric.forward import AttentionPass, head_readers, head_writers, per_head
-from pathalg.numeric.norm import NormMap, affine
+from pathalg.numeric.norm import NormMap
 from pathalg.numeric.places import Places
+from pathalg.numeric.products import affine, times
 from pathalg.numeric.secants import cap_secant, logarithmic_mean
 
 MAX_SCORES = 2**23  # held at once
@@ -42,7 +43,7 @@ class AttentionMap(Block):
             self.weights = weights.mul_(cap_secant(done.scores[..., start:, :], layer.cap) * layer.scale)
 
     def project(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor:
-        x = normed @ self._reader(port, units).to(normed).T
+        x = times(normed, self._reader(port, units))
         return self._place(per_head(self.layer, x) if units == ALL else x[..., None, :], port, units)
 
     def mix(self, projected: Tensor, port: str, units: slice = ALL) -> Tensor:
@@ -60,11 +61,11 @@ class AttentionMap(Block):
         return self.project_back(self._mix_back(gz, port, units), port, units)
 
     def project_back(self, g: Tensor, port: str, units: slice = ALL) -> Tensor:
-        g, weight = self._place_back(g, port, units), self._reader(port, units).to(g)
+        g, weight = self._place_back(g, port, units), self._reader(port, units)
         shared = len(weight) // self.layer.d_head
         if shared < g.shape[-2]:
             g = g.unflatten(-2, (shared, -1)).sum(-2)
-        return g.flatten(-2) @ weight
+        return times(g.flatten(-2), weight.T)
 
     def step_each(self, normed: Tensor, port: str) -> Tensor:
         x = torch.einsum("hbtm,mhd->bthd", normed, head_readers(self.layer, port).to(normed))
@@ -78,11 +79,11 @@ class AttentionMap(Block):
         return self.out_norm(torch.einsum("nbthd,mhd->hnbtm", z, head_writers(self.layer).to(z)).flatten(0, 1))
 
     def write(self, z: Tensor, units: slice = ALL) -> Tensor:
-        return self.out_norm(z.flatten(-2) @ head_writers(self.layer)[:, units].flatten(1).to(z).T)
+        return self.out_norm(times(z.flatten(-2), head_writers(self.layer)[:, units].flatten(1)))
 
     def write_back(self, g: Tensor) -> Tensor:
-        weight = self.layer.o.weight.to(g)
-        gz = where_nonzero(self.out_norm.back(g), weight.shape[1], lambda rows, _: rows @ weight)
+        weight = self.layer.o.weight
+        gz = where_nonzero(self.out_norm.back(g), weight.shape[1], lambda rows, _: times(rows, weight.T))
         return gz.unflatten(-1, (self.layer.n_heads, -1))
 
     def constant(self) -> Tensor:

@@ -8,13 +8,15 @@ between positions. Each `_back` is a transpose.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from pathalg.graph.nodes import Component, Mlp
 from pathalg.numeric.forward import MlpPass, Pass
-from pathalg.numeric.norm import NormMap, affine
+from pathalg.numeric.norm import NormMap
+from pathalg.numeric.products import affine, times
 from pathalg.numeric.secants import ACTIVATIONS, secant
 
 ALL = slice(None)
@@ -106,16 +108,23 @@ class MlpMap(Block):
             self.slopes.append((done.layer.gate.weight, up.mean(0) * secant(activation, gate[0], gate[1])))
 
     def project(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor:
-        first, *others = ((normed @ weight.to(normed).T).mul_(slope) for weight, slope in self.slopes)
-        return (sum(others, first) @ self.layer.down.weight.to(normed).T)[..., None, :]
+        if len(normed) < normed.shape[-1]:
+            first, *others = (times(normed, weight).mul_(slope) for weight, slope in self.slopes)
+            return times(sum(others, first), self.layer.down.weight)[..., None, :]
+        # With as many vectors as dimensions, as in a proof, it is cheaper to form each position's matrix.
+        result = torch.empty_like(normed)
+        for b, at in product(*map(range, normed.shape[1:3])):
+            first, *others = (weight.to(normed).T * slope[b, at] for weight, slope in self.slopes)
+            result[:, b, at] = times(normed[:, b, at], times(sum(others, first), self.layer.down.weight).T)
+        return result[..., None, :]
 
     def mix(self, projected: Tensor, port: str, units: slice = ALL) -> Tensor:
         return projected
 
     def step_back(self, gz: Tensor, port: str, units: slice = ALL) -> Tensor:
         def back(g: Tensor, places: Tensor) -> Tensor:
-            hidden = g @ self.layer.down.weight.to(g)
-            first, *others = (s.flatten(0, 1)[places].mul_(hidden) @ weight.to(g) for weight, s in self.slopes)
+            hidden = times(g, self.layer.down.weight.T)
+            first, *others = (times(s.flatten(0, 1)[places].mul_(hidden), weight.T) for weight, s in self.slopes)
             return sum(others, first)
 
         return where_nonzero(gz[..., 0, :], gz.shape[-1], back)

@@ -15,6 +15,7 @@ from pathalg.errors import PathalgError
 from pathalg.numeric.attention import AttentionMap
 from pathalg.numeric.blocks import Block
 from pathalg.numeric.forward import head_writers
+from pathalg.numeric.products import LEAST_FOR_ONEDNN, times
 from pathalg.numeric.sweeps import Carrier, carry
 from pathalg.numeric.wiring import Wiring, needed, route, skipped
 from pathalg.paths.lattice import DEAD, Cell, sweep
@@ -169,7 +170,10 @@ class Proof(Bounds):
 def _gram(rows: Tensor) -> Tensor:
     """[row, ..., d] -> [..., d, d]"""
     rows = rows.movedim(0, -2)
-    return rows.mT @ rows
+    if rows.shape[-1] ** 2 < LEAST_FOR_ONEDNN // 4:
+        return rows.mT @ rows
+    each = (part.T.contiguous() for part in rows.flatten(0, -3))
+    return torch.stack([times(part, part) for part in each]).view(*rows.shape[:-2], rows.shape[-1], -1)
 
 
 def _factor(moment: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 from pathalg.errors import PathalgError
 from pathalg.graph.layers import Attention, FeedForward, Network
 from pathalg.graph.nodes import PORTS
-from pathalg.numeric.norm import affine, normalise
+from pathalg.numeric.norm import normalise
 from pathalg.numeric.places import Places
+from pathalg.numeric.products import affine
 from pathalg.numeric.secants import ACTIVATIONS, soft_cap
 
 MEAN_TOKEN = -1  # stands for the mean of all embeddings
@@ -156,12 +157,5 @@ def final_stream(
     return forward(machine.network, tok if pos is None else tok + pos, places, visit)[0]
 
 
-def unembed(network: Network[Tensor], normed: Tensor) -> Tensor:
-    """All logits before any cap. The matrix is converted in parts, as it may be the model's largest."""
-    weight, bias = network.unembed.weight, network.unembed.bias
-    logits = torch.cat([normed @ part.to(normed).T for part in weight.split(16384)], -1)
-    return logits if bias is None else logits + bias.to(normed)
-
-
 def logits(network: Network[Tensor], stream: Tensor) -> Tensor:
-    return soft_cap(unembed(network, normalise(network.norm, stream)), network.cap)
+    return soft_cap(affine(network.unembed, normalise(network.norm, stream)), network.cap)

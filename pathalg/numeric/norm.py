@@ -1,4 +1,4 @@
-"""Linear layers and norms: the real thing, and a norm's linear map."""
+"""Norms: the real thing, and its linear map."""
 
 from __future__ import annotations
 
@@ -8,12 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.graph.layers import Linear, Norm
-
-
-def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
-    """Weights take the type and device of x as they are used, so they may be narrower, or on disk."""
-    return F.linear(x, layer.weight.to(x), None if layer.bias is None else layer.bias.to(x))
+from pathalg.graph.layers import Norm
 
 
 def centred(x: Tensor) -> Tensor:

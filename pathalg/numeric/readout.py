@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pathalg.graph.layers import Linear, Network
-from pathalg.numeric.forward import logits, unembed
-from pathalg.numeric.norm import NormMap, affine, normalise
+from pathalg.numeric.forward import logits
+from pathalg.numeric.norm import NormMap, normalise
+from pathalg.numeric.products import affine, times
 from pathalg.numeric.secants import cap_secant, log_sum_exp_secant, soft_cap
 
 
@@ -74,8 +75,7 @@ class Readout:
                 weights = log_sum_exp_secant(capped.masked_fill(~self.chosen, -math.inf)) - log_sum_exp_secant(capped)
             weights = weights * cap_secant(scores, self.network.cap)
         weights = weights * self.sign[:, None]
-        parts = zip(weights.split(16384, -1), self.head.weight.split(16384), strict=True)
-        direction = torch.stack([w @ rows.to(w) for w, rows in parts]).sum(0)
+        direction = times(weights, self.head.weight.T)
         norm = NormMap.at(self.network.norm, self._at(stream))
         covector, constant = torch.zeros_like(stream[0]), torch.zeros_like(stream[0, ..., 0])
         covector.index_put_((self.feed, self.position), norm.back(direction), accumulate=True)
@@ -89,7 +89,7 @@ class Readout:
 
     def _scores(self, stream: Tensor) -> Tensor:
         normed = normalise(self.network.norm, self._at(stream))
-        return affine(self.head, normed) if self.measure == "logit" else unembed(self.network, normed)
+        return affine(self.head, normed)
 
     def _by_feed(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(values), self.batch).index_add_(1, self.feed, values)

@@ -39,6 +39,17 @@ class Suffixes:
         return Suffixes(*(torch.cat([getattr(p, name) for p in parts]) for name in ("g", "cells", "routes")))
 
 
+@dataclass
+class Fork:
+    """Suffixes at one stage, with the bound of every way on from them. A later pass may take more of those."""
+
+    live: Suffixes
+    skips: Tensor  # [n]: the cell below
+    skip_bounds: Tensor
+    steps: list[tuple[Block, int, Tensor, Tensor, Tensor]]  # a block, its first step, gz, the cells below, the bounds
+    taken_above: float = math.inf
+
+
 @dataclass(frozen=True)
 class Found:
     values: dict[Path, float]  # largest first; positions count from the end
@@ -57,11 +68,13 @@ class Search:
         # Positions that are resolved share their classes across the batch: its longest sequence has them all.
         self.longest = max(range(len(self.wiring.classes)), key=lambda b: len(self.trace.feeds[b].ids))
         skips = self.wiring.skips(self.wiring.top).expand(len(roots))
+        self.k: int | None = None
+        self.forks: list[list[Fork]] | None = None  # by stage, while they fit
         self.size = float(bounds.of_suffixes(self.wiring.top - 1, skips, roots).max())
 
     def largest(self, k: int) -> Found:
         """Lower the threshold until k paths lie above it, or it reaches rounding level."""
-        threshold = 0.7 * self.size / math.sqrt(k)
+        threshold = 0.3 * self.size / math.sqrt(k)
         while True:
             found = self.above(threshold, k)
             sizes = [abs(value) for value in found.values.values()]
@@ -70,17 +83,21 @@ class Search:
                 return found
             # The number of paths above a threshold grows a little faster than the threshold falls.
             share = sum(size >= threshold for size in sizes) / k
-            guess = min(threshold * max(0.3, 0.8 * share**0.75), float(self.missed))
-            threshold = kth if kth > 0.6 * guess else guess
+            guess = min(threshold * max(0.3, 0.9 * share**0.75), float(self.missed))
+            threshold = kth if kth > 0.7 * guess else guess
 
     def above(self, threshold: float, k: int | None = None) -> Found:
-        """Every path above the threshold. Given k, the k largest that the pass meets, above it or not."""
+        """Every path above the threshold. Given k, the k largest met so far, above it or not."""
+        resumed = self.forks is not None and k is not None and k == self.k
         self.threshold, self.k, self.work = max(threshold, self._floor()), k, 0
-        self.values = self.roots.g.new_zeros(0)
-        self.routes = self.roots.routes.new_zeros(0, self.wiring.top + 2)  # with the source's stage last
+        if not resumed:
+            self.forks, self.kept = None if k is None else [[] for _ in range(self.wiring.top + 1)], 0
+            self.values = self.roots.g.new_zeros(0)
+            self.routes = self.roots.routes.new_zeros(0, self.wiring.top + 2)  # with the source's stage last
         self.missed = self.roots.g.new_zeros(())  # the highest threshold at which something was dropped
+        self.waiting = [list(forks) for forks in self.forks or ()] if resumed else []
         with counter("searching") as self.advance:
-            self._descend(self.wiring.top, self.roots, self.capacity)
+            self._descend(self.wiring.top, [] if resumed else [self.roots], self.capacity)
         order = self.values.abs().argsort(descending=True, stable=True)
         values: dict[Path, float] = {}
         for route, value in zip(self.routes[order].tolist(), self.values[order].tolist(), strict=True):
@@ -94,55 +111,70 @@ class Search:
     def _spent(self) -> bool:
         return self.work > MAX_SUFFIX_STEPS or len(self.values) > MAX_FOUND
 
-    def _descend(self, top: int, live: Suffixes, capacity: int) -> None:
+    def _descend(self, top: int, lot: list[Suffixes], capacity: int) -> None:
         """Suffixes that do not fit together go down one lot after another, each lot smaller than its parent."""
         for n in range(top, -1, -1):
-            self.work += len(live)
-            self.advance(len(live))
-            if not len(live) or self._spent():
-                return
-            self._collect(n, live)
-            if n == 0:
-                return
-            skips = self.wiring.skips(n)[live.cells]
-            kept = self._passing(self.bounds.of_suffixes(n - 1, skips, live.g), skips)[:, 0]
-            lot = [Suffixes(live.g, skips, live.routes)[kept]]
-            for block, first, table in self.wiring.blocks(n):
-                for children in self._children(n, live, block, first, table, capacity):
-                    if sum(map(len, lot)) + len(children) > capacity:
-                        full, lot = Suffixes.join(lot), []
-                        self._descend(n - 1, full, max(4, capacity * 3 // 4))
-                    lot.append(children)
-            live = Suffixes.join(lot)
+            forks: list[Fork] = []
+            if self.waiting:
+                forks, self.waiting[n] = self.waiting[n], []
+            if any(map(len, lot)) and not self._spent():
+                live = Suffixes.join(lot)
+                self.work += len(live)
+                self.advance(len(live))
+                self._collect(n, live)
+                forks += [self._fork(n, live)] if n else []
+            lot = []
+            for part in self._onward(n, forks, capacity):
+                if sum(map(len, lot)) + len(part) > capacity:
+                    full, lot = lot, []
+                    self._descend(n - 1, full, max(4, capacity * 3 // 4))
+                lot.append(part)
 
-    def _passing(self, bounds: Tensor, cells: Tensor) -> Tensor:
-        passing = (bounds >= self.bounds.margin * self.threshold) & (cells != DEAD)
-        self.missed = self.missed.maximum(bounds.masked_fill(passing, 0).max() / self.bounds.margin)
-        return passing.nonzero()
+    def _fork(self, n: int, live: Suffixes) -> Fork:
+        skips = self.wiring.skips(n)[live.cells]
+        fork = Fork(live, skips, self.bounds.of_suffixes(n - 1, skips, live.g), [])
+        for block, first, table in self.wiring.blocks(n):
+            if bool((table != DEAD).any()):
+                below = table[:, live.cells][:, :, self.wiring.classes[self.longest]]  # [port, n, slot, unit]
+                gz = block.write_back(live.g)
+                bounds = self.bounds.of_children(block, below, gz)
+                fork.steps.append((block, first, gz, below.expand_as(bounds), bounds))
+        self.kept += len(live)
+        if self.forks is not None:
+            self.forks[n].append(fork)
+            self.forks = self.forks if self.kept <= 2 * self.capacity else None
+        return fork
+
+    def _onward(self, n: int, forks: list[Fork], capacity: int) -> Iterator[Suffixes]:
+        """What passes the threshold now, and did not before."""
+        for fork in forks:
+            band = self.bounds.margin * self.threshold, fork.taken_above
+            fork.taken_above = min(band)
+            staying = self._passing(fork.skip_bounds, fork.skips, *band)[:, 0]
+            yield Suffixes(fork.live.g, fork.skips, fork.live.routes)[staying]
+            for block, first, gz, below, bounds in fork.steps:
+                picks = self._passing(bounds.permute(3, 0, 1, 2), below.permute(3, 0, 1, 2), *band)
+                for some in picks.split(capacity) if len(picks) and not self._spent() else ():
+                    yield self._children(n, fork.live, block, first, gz, below, some)
+
+    def _passing(self, bounds: Tensor, cells: Tensor, low: float, high: float) -> Tensor:
+        self.missed = self.missed.maximum(bounds.masked_fill(bounds >= low, 0).max() / self.bounds.margin)
+        return ((bounds >= low) & (bounds < high) & (cells != DEAD)).nonzero()
 
     def _children(
-        self, n: int, live: Suffixes, block: Block, first: int, table: Tensor, capacity: int
-    ) -> Iterator[Suffixes]:
-        if not bool((table != DEAD).any()):
-            return
-        below = table[:, live.cells][:, :, self.wiring.classes[self.longest]]  # [port, n, slot, unit]
-        gz = block.write_back(live.g)
-        bounds = self.bounds.of_children(block, below, gz)
-        below = below.expand_as(bounds)
-        for picks in self._passing(bounds.permute(3, 0, 1, 2), below.permute(3, 0, 1, 2)).split(capacity):
-            if not len(picks) or self._spent():
-                return
-            unit, port, parent, slot = picks.T
-            chosen = gz[parent, :, :, unit][..., None, :]
-            if self.bounds.resolved:
-                chosen *= (torch.arange(self.slots, device=slot.device) == slot[:, None])[:, None, :, None, None]
-            step = unit * len(block.ports) + port
-            steps, counts = (t.tolist() for t in step.unique_consecutive(return_counts=True))
-            parts = zip(steps, chosen.split(counts), strict=True)
-            g = torch.cat([block.step_back(part, *block.port_and_unit(s)) for s, part in parts])
-            routes = live.routes[parent]
-            routes[:, n] = (first + step) * self.slots + slot
-            yield Suffixes(block.norm.back(g).mul_(self.trace.active), below[port, parent, slot, unit], routes)
+        self, n: int, live: Suffixes, block: Block, first: int, gz: Tensor, below: Tensor, picks: Tensor
+    ) -> Suffixes:
+        unit, port, parent, slot = picks.T
+        chosen = gz[parent, :, :, unit][..., None, :]
+        if self.bounds.resolved:
+            chosen *= (torch.arange(self.slots, device=slot.device) == slot[:, None])[:, None, :, None, None]
+        step = unit * len(block.ports) + port
+        steps, counts = (t.tolist() for t in step.unique_consecutive(return_counts=True))
+        parts = zip(steps, chosen.split(counts), strict=True)
+        g = torch.cat([block.step_back(part, *block.port_and_unit(s)) for s, part in parts])
+        routes = live.routes[parent]
+        routes[:, n] = (first + step) * self.slots + slot
+        return Suffixes(block.norm.back(g).mul_(self.trace.active), below[port, parent, slot, unit], routes)
 
     def _collect(self, n: int, live: Suffixes) -> None:
         """Finish each suffix with each source of stage n that its state accepts."""

@@ -14,7 +14,8 @@ from pathalg.numeric.attention import AttentionMap
 from pathalg.numeric.blocks import Block, MlpMap
 from pathalg.numeric.edges import EdgeTable, through_edges
 from pathalg.numeric.forward import attend, head_readers, head_writers, mlp_pass, per_head, place, project
-from pathalg.numeric.norm import NormMap, affine, normalise
+from pathalg.numeric.norm import NormMap, normalise
+from pathalg.numeric.products import affine
 from pathalg.numeric.trace import Recording, Trace
 from pathalg.numeric.wiring import Wiring, needed, route
 from pathalg.paths.lattice import DEAD, Cell, sweep

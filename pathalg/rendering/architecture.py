@@ -63,7 +63,9 @@ def architecture(paths: PathSet, highlight: bool) -> graphviz.Digraph:
         bottom = drawing.y
         for n in stages(run[0]):
             drawing.stage(n, lit[n], str(run[0]) if len(run) == 1 else "L")
-        side = table([[cell("", width=5, height=int(drawing.y - bottom - 8), border=1, sides="LTB", color=style.MUTED)]])
+        side = table(
+            [[cell("", width=5, height=int(drawing.y - bottom - 8), border=1, sides="LTB", color=style.MUTED)]]
+        )
         dot.node(f"b{run[0]}", f"<{side}>", pos=f"-20,{(bottom + drawing.y) / 2 + 14:.0f}!")
         text = f"layer {run[0]}" if len(run) == 1 else f"layers L = {run[0]} to {run[-1]}"
         dot.node(

@@ -11,7 +11,9 @@ PASSES = 3
 MAX_EDGES_WEIGHED = 120
 
 
-def choose_lanes(row: Mapping[N, int], lanes: Mapping[N, Sequence[float]], edges: Sequence[tuple[N, N]]) -> dict[N, float]:
+def choose_lanes(
+    row: Mapping[N, int], lanes: Mapping[N, Sequence[float]], edges: Sequence[tuple[N, N]]
+) -> dict[N, float]:
     """Each node's x. A node moves, or swaps with a neighbour, whenever that lowers the cost.
 
     Give the most important edges first: only so many are weighed.

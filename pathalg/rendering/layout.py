@@ -38,7 +38,9 @@ def _by_library(diagram: graphviz.Digraph, kind: str) -> bytes:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            picture: bytes = pygraphviz.AGraph(string=diagram.source).draw(format=kind, prog="dot")  # or the graph's own `layout`
+            picture: bytes = pygraphviz.AGraph(string=diagram.source).draw(
+                format=kind, prog="dot"
+            )  # or the graph's own `layout`
     except (OSError, ValueError) as error:
         raise PathalgError(f"pygraphviz could not draw this ({reason(error)}): install Graphviz's dot") from None
     return picture

@@ -25,13 +25,18 @@ class Router:
         self.grid = np.arange(low, high, max(GRID, (high - low) / 250))
         self.moves = (self.grid[:, None] - self.grid) ** 2
         self.costs = {
-            row: np.where(np.abs(self.grid[:, None] - xs).min(1) < CLEARANCE, 1e9, 0.0) for row, xs in self.nodes.items()
+            row: np.where(np.abs(self.grid[:, None] - xs).min(1) < CLEARANCE, 1e9, 0.0)
+            for row, xs in self.nodes.items()
         }
 
     def spline(self, start: Point, end: Point) -> str:
         """From the top of one node up to the bottom of another, as graphviz writes a spline."""
         rows = range(round(start[1] / self.height) + 1, round(end[1] / self.height))
-        points = [start, *zip(self._channels(start[0], end[0], rows), (r * self.height for r in rows), strict=True), end]
+        points = [
+            start,
+            *zip(self._channels(start[0], end[0], rows), (r * self.height for r in rows), strict=True),
+            end,
+        ]
         slopes = [0.0]
         for row, before, here, after in zip(rows, points, points[1:], points[2:], strict=False):
             room = (min(abs(here[0] - x) for x in self.nodes[row]) - HALF_WIDTH) / HALF_HEIGHT
