@@ -40,10 +40,8 @@ def rank(folder):
     ids, rankings = list(range(100, 115)), []
     question = {"baseline": [*ids[:10], 7, *ids[11:]], "target": 5, "versus": 6, "dtype": "bfloat16"}
     took = seconds(lambda: rankings.append(pa.rank(pa.trace(folder, ids, **question))), 1)
-    gap = abs(rankings[0].total - rankings[0].output)
-    print(
-        f"top 20, loading included: {took:.1f} s, {peak_gigabytes():.1f} GB; complete: {rankings[0].complete}; gap {gap:.0e}"
-    )
+    complete, gap = rankings[0].complete, abs(rankings[0].total - rankings[0].output)
+    print(f"top 20, with loading: {took:.1f} s, {peak_gigabytes():.1f} GB; {complete=}; gap {gap:.0e}")
 
 
 if __name__ == "__main__":

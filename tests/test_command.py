@@ -63,7 +63,7 @@ def test_the_demo_finds_the_induction_circuit(cli):
     status, text, errors = cli("demo", "--json")
     heads = pa.heads("two-layer").heads
     previous, induction = ({h["head"] for h in heads if h[key] > 0.6} for key in ("previous_token", "induction"))
-    _, first, second = json.loads(text)["paths"][0]["path"].split()
+    _, first, second = (word.partition("@")[0] for word in json.loads(text)["paths"][0]["path"].split())
     assert (status, errors) == (0, "")
     assert first.removesuffix(":v") in previous
     assert second.removesuffix(":k") in induction
@@ -125,7 +125,8 @@ def test_limits_hold_under_a_cap_on_memory(arguments, says, tmp_path):
 
 
 def test_limits_on_rows_and_diagrams(cli):
-    assert "1,000,000" in str(pytest.raises(pa.PathalgError, pa.trace, "induction", ["A"] * 1_000_001).value)
+    with pytest.raises(pa.PathalgError, match="1,000,000"):
+        pa.trace("induction", ["A"] * 1_000_001)
     status, _, errors = cli("composition", "two-layer", "--top", "10000000")
     assert (status, "5,000,000" in errors) == (2, True)
     question = ["--prompt", "one two three four five six seven eight", "--baseline-embedding", "mean"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import pathalg as pa
 from pathalg.numeric import search
-from pathalg.numeric.bounds import Proof
+from pathalg.numeric.bounds import Proof, Sketch
 from pathalg.numeric.wiring import Binding, Wiring
 
 RULES = ["frozen", "gate", "contrast"]
@@ -85,6 +85,17 @@ def test_means_over_rows_do_not_depend_on_the_budget(rule, positions, prove):
     assert len(tight._batches(0)) == 3
     for each in (run, tight):
         assert_top(pa.rank(each, top=12, positions=positions, prove=prove), values, 12)
+
+
+@pytest.mark.parametrize("bounds", [Sketch, Proof])
+def test_repeating_a_row_does_not_loosen_the_bounds(bounds):
+    def size(rows):
+        run = pa.trace(tiny.model("gpt2"), [IDS] * rows, 3, baseline=OTHER)
+        trace = next(run._traces())
+        wiring = Wiring(Binding(pa.expand(tiny.model("gpt2"), rule="contrast"), run._lengths), trace)
+        return search.Search(bounds(wiring, False), trace.covector[None], 10**9).size
+
+    assert size(5) == pytest.approx(size(1))
 
 
 def test_the_standard_error_is_that_of_the_rows_alone():

@@ -10,9 +10,9 @@ from pathalg.loading.store import BUNDLED
 from pathalg.results.table import SCHEMA, Table, dumps, wrapped
 
 QUESTION: dict[str, Any] = {
-    "prompt": "Captain Ahab spoke to the men, and Captain",
-    "baseline": "Captain Ahab spoke to the men, and Captain",
-    "target": " Ahab",
+    "prompt": "She saw the green ship. It was a green",
+    "baseline": "She saw the small ship. It was a green",
+    "target": " ship",
 }
 
 
@@ -38,8 +38,8 @@ def demo(
     check("Ranking", draw, None)
     model = pa.load("two-layer")
     say("1. A transformer is a sum over its paths (pathalg expand two-layer).", Expansion(pa.expand(model), 3).text())
-    ranking = pa.rank(pa.trace(model, **QUESTION), top=8, prove=True)
-    say("2. Why does it repeat the name? Rank the paths against a baseline (pathalg rank).", ranking)
+    ranking = pa.rank(pa.trace(model, **QUESTION), top=6, positions=True, prove=True)
+    say("2. Why does it predict ship again? Rank the paths against a baseline (pathalg rank).", ranking)
     pa.render(ranking, draw, names=pa.heads(model))
     best = ranking[0].path
     route = ", then ".join(f"the {step.port} of head {step.node}" for step in best.steps)

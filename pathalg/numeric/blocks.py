@@ -20,6 +20,8 @@ from pathalg.numeric.products import affine, times
 from pathalg.numeric.secants import ACTIVATIONS, secant
 
 ALL = slice(None)
+VECTORS_AT_ONCE = 1024  # so that an MLP's hidden layer is small enough for the allocator to reuse
+WORTH_A_MATRIX = 0.6  # vectors at a position, for each dimension of the stream
 
 
 class Block(ABC):
@@ -81,10 +83,9 @@ def where_nonzero(g: Tensor, width: int, function: Callable[[Tensor, Tensor], Te
     """
     flat = g.flatten(0, 2)
     used = torch.linalg.vector_norm(flat, 1, -1).nonzero()[:, 0]
-    places = used % (g.shape[1] * g.shape[2])
-    if len(used) == len(flat):
-        return function(flat, places).view(*g.shape[:3], width)
-    result = flat.new_zeros(len(flat), width).index_copy_(0, used, function(flat[used], places))
+    result = flat.new_zeros(len(flat), width)
+    for some in used.split(VECTORS_AT_ONCE):
+        result.index_copy_(0, some, function(flat.index_select(0, some), some % (g.shape[1] * g.shape[2])))
     return result.view(*g.shape[:3], width)
 
 
@@ -108,15 +109,10 @@ class MlpMap(Block):
             self.slopes.append((done.layer.gate.weight, up.mean(0) * secant(activation, gate[0], gate[1])))
 
     def project(self, normed: Tensor, port: str, units: slice = ALL) -> Tensor:
-        if len(normed) < normed.shape[-1]:
-            first, *others = (times(normed, weight).mul_(slope) for weight, slope in self.slopes)
-            return times(sum(others, first), self.layer.down.weight)[..., None, :]
-        # With as many vectors as dimensions, as in a proof, it is cheaper to form each position's matrix.
-        result = torch.empty_like(normed)
-        for b, at in product(*map(range, normed.shape[1:3])):
-            first, *others = (weight.to(normed).T * slope[b, at] for weight, slope in self.slopes)
-            result[:, b, at] = times(normed[:, b, at], times(sum(others, first), self.layer.down.weight).T)
-        return result[..., None, :]
+        if len(normed) >= WORTH_A_MATRIX * normed.shape[-1]:
+            return self._by_matrices(normed, back=False)[..., None, :]
+        first, *others = (times(normed, weight).mul_(slope) for weight, slope in self.slopes)
+        return times(sum(others, first), self.layer.down.weight)[..., None, :]
 
     def mix(self, projected: Tensor, port: str, units: slice = ALL) -> Tensor:
         return projected
@@ -124,10 +120,16 @@ class MlpMap(Block):
     def step_back(self, gz: Tensor, port: str, units: slice = ALL) -> Tensor:
         def back(g: Tensor, places: Tensor) -> Tensor:
             hidden = times(g, self.layer.down.weight.T)
-            first, *others = (times(s.flatten(0, 1)[places].mul_(hidden), weight.T) for weight, s in self.slopes)
+            first, *others = (
+                times(s.flatten(0, 1).index_select(0, places).mul_(hidden), weight.T) for weight, s in self.slopes
+            )
             return sum(others, first)
 
-        return where_nonzero(gz[..., 0, :], gz.shape[-1], back)
+        g = gz[..., 0, :]
+        many = WORTH_A_MATRIX * g.shape[-1]
+        if len(g) >= many and g.any(-1).sum() >= many * g.shape[1] * g.shape[2]:
+            return self._by_matrices(g, back=True)
+        return where_nonzero(g, g.shape[-1], back)
 
     def write(self, z: Tensor, units: slice = ALL) -> Tensor:
         return self.out_norm(z[..., 0, :])
@@ -139,3 +141,12 @@ class MlpMap(Block):
         weight, slope = self.slopes[0]
         normed = self.norm.affine(slope.new_zeros(*slope.shape[:2], weight.shape[1]))
         return self.out_norm.affine(affine(self.layer.down, affine(self.layer.up, normed) * slope))
+
+    def _by_matrices(self, x: Tensor, back: bool) -> Tensor:
+        """For many vectors: form each position's d_model × d_model matrix, and apply that."""
+        result = torch.empty_like(x)
+        for b, at in product(*map(range, x.shape[1:3])):
+            first, *others = (weight.to(x).T * slope[b, at] for weight, slope in self.slopes)
+            matrix = times(self.layer.down.weight.to(x), sum(others, first))
+            result[:, b, at] = times(x[:, b, at], matrix.T if back else matrix)
+        return result

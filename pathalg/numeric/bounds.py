@@ -56,7 +56,7 @@ class Bounds(ABC):
             here = cells == cell
             some = slice(None) if len(rows) < 2 else here.flatten(1).any(1).nonzero()[:, 0]
             sizes[some] += self.size(g[:, :, some] @ rows[cell].mT) * here[some]
-        return sizes
+        return sizes / self.wiring.trace.n_rows  # values are means over rows
 
     def _keep(self, cells: Sequence[int], rows: Tensor) -> dict[int, Tensor]:
         return {cell: self.arrange(x) for cell, x in zip(cells, rows, strict=True)}
@@ -128,11 +128,11 @@ class Proof(Bounds):
             vectors = wiring.trace.sources[source] * accepted[..., None]
             moments.addcmul_(vectors[..., None], vectors[..., None, :])
         for block, _, table in wiring.blocks(n):
-            routed = []
+            routed, normed = [], {cell: block.norm(self.factors[cell]) for cell in needed(table)[0].tolist()}
             for port, index in zip(block.ports, table, strict=True):
                 read, index = needed(index)
                 if len(read):
-                    z = torch.stack([self._step(block, port, self.factors[cell]) for cell in read.tolist()])
+                    z = torch.stack([self._step(block, port, normed[cell]) for cell in read.tolist()])
                     self.outputs[block, port] = self._keep(read.tolist(), z)
                     routed.append(route(z, index[:, wiring.classes]))
             for cell in range(len(cells)):
@@ -140,14 +140,14 @@ class Proof(Bounds):
                     z = torch.cat([rows[cell] for rows in routed])
                     z = z if len(routed) == 1 else _factor(_gram(z))
                     moments[cell] += _gram(block.write_each(z))
-        self.factors = _factor(moments).transpose(0, 1)
+        self.factors = _factor(moments).transpose(0, 1).contiguous()
         self.streams.append(self._keep(range(len(cells)), self.factors[..., None, :]))
         self.advance(1)
         return moments
 
     def _step(self, block: Block, port: str, rows: Tensor) -> Tensor:
         """Rows that bound a port's output, for each position and unit."""
-        rows = block.project(block.norm(rows.contiguous()), port)
+        rows = block.project(rows, port)
         if not isinstance(block, AttentionMap):
             return rows
         rows = _factor(_gram(rows))
@@ -184,9 +184,9 @@ def _factor(moment: Tensor) -> Tensor:
     while room < 1:
         correlation = (moment / divisor[..., None]).div_(divisor[..., None, :])
         correlation.diagonal(dim1=-2, dim2=-1).fill_(1 + room)
-        upper, failed = torch.linalg.cholesky_ex(correlation, upper=True)
+        lower, failed = torch.linalg.cholesky_ex(correlation.mT)
         if bool(scale.isfinite().all() & (failed == 0).all()):
-            factor: Tensor = upper.mul_(scale[..., None, :]).movedim(-2, 0)
+            factor: Tensor = lower.mT.mul_(scale[..., None, :]).movedim(-2, 0)
             return factor
         room *= 16
     raise PathalgError("the proof's bound overflows on this model: use float64, or rank without a proof")

@@ -81,10 +81,11 @@ class Search:
             kth = sizes[-1] if len(sizes) == k else 0.0
             if kth >= threshold or threshold <= self._floor() or not found.complete:
                 return found
-            # The number of paths above a threshold grows a little faster than the threshold falls.
-            share = sum(size >= threshold for size in sizes) / k
-            guess = min(threshold * max(0.3, 0.9 * share**0.75), float(self.missed))
-            threshold = kth if kth > 0.7 * guess else guess
+            # A pass meets nearly every path above its margin. The k-th is guessed from their number, on the
+            # high side since work grows as the square, unless the next pass has to start afresh.
+            met = self.bounds.margin * threshold
+            guess = met * (sum(size >= met for size in sizes) / k) ** 0.4 * (0.9 if self.forks is None else 1)
+            threshold = max(kth, min(max(guess, 0.3 * threshold), float(self.missed)))
 
     def above(self, threshold: float, k: int | None = None) -> Found:
         """Every path above the threshold. Given k, the k largest met so far, above it or not."""

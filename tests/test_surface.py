@@ -1,0 +1,65 @@
+"""What a release promises: its names, signatures, flags and JSON fields, and its saved rankings."""
+
+import inspect
+import json
+
+import pytest
+import typer
+from conftest import DATA, reference
+from test_command import COMMANDS
+
+import pathalg as pa
+from pathalg.cli.main import app
+
+
+def signature(name, function):
+    for i, parameter in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else i
+        yield f"{name}({place}: {parameter.name}" + ("" if parameter.default is parameter.empty else f"={parameter.default!r}") + ")"
+
+
+def fields(name, value):
+    if isinstance(value, list) and value:
+        yield from fields(name, value[0])
+    for key, inner in value.items() if isinstance(value, dict) and not name.endswith("groups") else ():
+        yield f"{name}.{key}"
+        yield from fields(f"{name}.{key}", inner)
+
+
+def surface(cli):
+    for name in pa.__all__:
+        yield name
+        if inspect.isfunction(getattr(pa, name)):
+            yield from signature(name, getattr(pa, name))
+    model, run = pa.load("induction"), pa.trace("induction", "A B A", "B", baseline="C B A")
+    ranking, circuit = pa.rank(run), pa.circuit(run)
+    values = [model, run, pa.expand(model), ranking, ranking[0], ranking[0].path, circuit, circuit.faithfulness()]
+    values += [pa.evaluate(run, by="order"), pa.patch(run), pa.patch(run, "{}", each="head"), pa.matrix(model, ov="1.0")]
+    values += [analysis(model) for analysis in (pa.bigrams, pa.trigrams, pa.heads, pa.composition)]
+    for value in [*values, pa.scores(model, "1.0"), pa.orders(model, "A B"), pa.attention(model, "1.0", "A")]:
+        for name in (name for name in dir(value) if not name.startswith("_")):
+            yield f"{type(value).__name__}.{name}"
+            if inspect.ismethod(getattr(value, name)):
+                yield from signature(f"{type(value).__name__}.{name}", getattr(value, name))
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"pathalg {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts)
+    for name, arguments in (COMMANDS | {"expand": ["expand", "2x2"], "models": ["models"]}).items():
+        yield from fields(f"{name} --json", json.loads(cli(*arguments, "--json")[1]))
+
+
+def test_the_surface_is_the_pinned_one(cli):
+    now, pinned = set(surface(cli)), set(reference("surface.json"))
+    assert pinned - now == set(), "released programs rely on these"
+    assert now - pinned == set(), "add these to surface.json if they are meant to be public"
+
+
+def test_a_ranking_of_format_1_loads_whole():
+    ranking = pa.Ranking.load(DATA / "ranking-format-1.json")
+    assert ranking.to_dict() == reference("ranking-format-1.json")
+    assert (ranking[0].path, ranking.proven) == ("tok@1 0.0:v@2 1.0:k@4", True)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(reference("ranking-format-1.json") | {"schema": 2}))
+    with pytest.raises(pa.PathalgError, match="format 2"):
+        pa.Ranking.load(tmp_path / "a.json")
