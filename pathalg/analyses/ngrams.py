@@ -210,6 +210,8 @@ class _Tables:
         bos = weights.model._bos()
         self.k = (self.k - (self.k.mean(0) if bos is None else self.k[bos])) * layer.scale
         self.out = weights.writers(head.layer)[head.index] @ weights.W_U
+        if counts is not None:  # a token that the corpus hardly has was never learnt as an output
+            self.out *= counts.tokens >= LEAST_COUNT
         self.prior = (
             self.q.new_ones(len(self.q)) if counts is None else (counts.tokens / counts.tokens.sum()).to(self.q) ** 0.1
         )

@@ -15,6 +15,7 @@ from pathalg.text import number, visible
 
 SCHEMA = 1
 WIDTH = 80
+UNBROKEN = "\ue000"  # rich folds even at a no-break space, so this stands in for it
 Record = dict[str, Any]
 
 
@@ -67,10 +68,10 @@ class Table:
             side = self._side(column)
             grid.add_column(text.Text(column), justify=side, overflow="fold", no_wrap=side == "right")
         for cells in self._cells():
-            grid.add_row(*map(text.Text, cells))
+            grid.add_row(*(text.Text(cell.replace("\xa0", UNBROKEN)) for cell in cells))
         page = io.StringIO()
         console.Console(file=page, width=WIDTH, height=25, color_system=None, force_jupyter=False).print(grid)
-        return "\n".join(line.rstrip() for line in page.getvalue().replace("\xa0", " ").splitlines())
+        return "\n".join(line.rstrip() for line in page.getvalue().replace(UNBROKEN, " ").splitlines())
 
 
 def wrapped(lines: Sequence[str]) -> str:
