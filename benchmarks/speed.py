@@ -34,18 +34,25 @@ def against_forward(work, name="gpt2", question=PAIR, repeats=5):
 
 
 def differing(length):
-    """Two stretches of prose that differ from the first token on."""
+    """The indirect-object pair after some prose, with the first token changed too."""
+    encode = pa.load("gpt2")._need_tokenizer().encode
+    prose = encode(PROSE * 30)[: length - 15]
+    sides = {
+        key: [*encode(first), *prose, *encode(" " + PAIR[key])] for key, first in (("prompt", "A"), ("baseline", "B"))
+    }
+    return PAIR | sides
+
+
+def unrelated(length):
+    """Two stretches of prose that differ at every token."""
     ids = pa.load("gpt2")._need_tokenizer().encode(PROSE * 30)
     return {"prompt": ids[:length], "baseline": ids[7 : 7 + length], "target": ids[length]}
 
 
-def lengths():
-    model = pa.load("gpt2")
-    short, long = differing(15), differing(150)
-    first, second = (
-        seconds(lambda: pa.rank(pa.trace(model, **short)), 3),
-        seconds(lambda: pa.rank(pa.trace(model, **long)), 1),
-    )
+def lengths(question):
+    model, short, long = pa.load("gpt2"), question(15), question(150)
+    first = seconds(lambda: pa.rank(pa.trace(model, **short)), 3)
+    second = seconds(lambda: pa.rank(pa.trace(model, **long)), 1)
     return f"{second / first:.1f} times | {second:.1f} s against {first:.2f} s | {peak_gigabytes():.1f} GB"
 
 
@@ -87,7 +94,8 @@ ROWS = {
     "edges": lambda: against_forward(pa.edges),
     "smol": lambda: against_forward(pa.rank, SMOL, PAIR | {"bos": False}),
     "pairs100": lambda: against_forward(pa.rank, question=ioi(100), repeats=1),
-    "tokens150": lengths,
+    "tokens150": lambda: lengths(differing),
+    "unrelated150": lambda: lengths(unrelated),
     "tokens1024": lambda: against_forward(pa.rank, question=differing(1024), repeats=1),
     "process": whole_process,
     "count": lambda: f" | {process('-m', 'pathalg', 'expand', '80x64+mlp', '--count'):.2f} s |",

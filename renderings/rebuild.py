@@ -1,6 +1,6 @@
 """Rebuild the gallery, and its page, by running each entry's command.
 
-    python renderings/rebuild.py [NAME ...]
+python renderings/rebuild.py [NAME ...]
 """
 
 import shlex
@@ -44,12 +44,19 @@ GALLERY = [
     Entry("scores", "That head's score, as pairs of paths", f"scores two-layer 1.0 {SHIP} --key 5 --top 8", False),
     Entry("orders", "Loss by path order", "orders two-layer", False),
     Entry("induction", "The induction circuit", f"rank two-layer {REPEAT} --top 6 --positions --label-heads"),
-    Entry("gpt2-edge", "One edge of GPT-2, with the other layers folded", "render gpt2 '... 8.6 9.9:q' --rule contrast"),
+    Entry(
+        "gpt2-edge", "One edge of GPT-2, with the other layers folded", "render gpt2 '... 8.6 9.9:q' --rule contrast"
+    ),
     Entry("gpt2-heads", "GPT-2's heads", "heads gpt2", False),
     Entry("ioi", "GPT-2's indirect-object circuit", f"rank gpt2 {IOI} {GROUPS}"),
     Entry("ioi-positions", "The same over the tokens", f"rank gpt2 {IOI} --top 14 --positions {GROUPS}"),
     Entry("ioi-waterfall", "Its paths, up to the total", f"rank gpt2 {IOI} --top 12 --view waterfall", False),
-    Entry("ioi-sweep", "Each head patched into the name movers' queries", f"patch gpt2 '... {{}} 9.6:q,9.9:q,10.0:q ...' --each head {IOI}", False),
+    Entry(
+        "ioi-sweep",
+        "Each head patched into the name movers' queries",
+        f"patch gpt2 '... {{}} 9.6:q,9.9:q,10.0:q ...' --each head {IOI}",
+        False,
+    ),
     Entry("ioi-faithfulness", "Faithfulness by circuit size", f"circuit gpt2 {IOI} --faithfulness", False),
 ]
 

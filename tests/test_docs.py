@@ -29,7 +29,9 @@ def assert_shows(shown, printed):
 
 
 @pytest.mark.xdist_group("hub")
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search("```(python|console)", page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if re.search("```(python|console)", page.read_text())], ids=lambda page: page.name
+)
 def test_examples(page, cli, capsys):
     names, printed = {}, ""
     for kind, block in re.findall(r"```(python|console|text)\n(.*?)```", page.read_text(), re.DOTALL):
@@ -46,7 +48,9 @@ def test_examples(page, cli, capsys):
             assert_shows(shown, errors + out)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "renderings" / "README.md"], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "renderings" / "README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -54,7 +58,9 @@ def test_links_lead_somewhere(page):
         assert not anchor or re.search(rf"^#+ `?{anchor.replace('-', '.')}`?$", target.read_text(), re.I | re.M), anchor
 
 
-GALLERY = [entry for entry in runpy.run_path(str(ROOT / "renderings" / "rebuild.py"))["GALLERY"] if "gpt2" not in entry.command]
+GALLERY = [
+    entry for entry in runpy.run_path(str(ROOT / "renderings" / "rebuild.py"))["GALLERY"] if "gpt2" not in entry.command
+]
 
 
 @pytest.mark.parametrize("entry", GALLERY, ids=lambda entry: entry.name)

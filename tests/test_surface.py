@@ -15,7 +15,11 @@ from pathalg.cli.main import app
 def signature(name, function):
     for i, parameter in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else i
-        yield f"{name}({place}: {parameter.name}" + ("" if parameter.default is parameter.empty else f"={parameter.default!r}") + ")"
+        yield (
+            f"{name}({place}: {parameter.name}"
+            + ("" if parameter.default is parameter.empty else f"={parameter.default!r}")
+            + ")"
+        )
 
 
 def fields(name, value):
@@ -34,7 +38,12 @@ def surface(cli):
     model, run = pa.load("induction"), pa.trace("induction", "A B A", "B", baseline="C B A")
     ranking, circuit = pa.rank(run), pa.circuit(run)
     values = [model, run, pa.expand(model), ranking, ranking[0], ranking[0].path, circuit, circuit.faithfulness()]
-    values += [pa.evaluate(run, by="order"), pa.patch(run), pa.patch(run, "{}", each="head"), pa.matrix(model, ov="1.0")]
+    values += [
+        pa.evaluate(run, by="order"),
+        pa.patch(run),
+        pa.patch(run, "{}", each="head"),
+        pa.matrix(model, ov="1.0"),
+    ]
     values += [analysis(model) for analysis in (pa.bigrams, pa.trigrams, pa.heads, pa.composition)]
     for value in [*values, pa.scores(model, "1.0"), pa.orders(model, "A B"), pa.attention(model, "1.0", "A")]:
         for name in (name for name in dir(value) if not name.startswith("_")):
@@ -42,7 +51,9 @@ def surface(cli):
             if inspect.ismethod(getattr(value, name)):
                 yield from signature(f"{type(value).__name__}.{name}", getattr(value, name))
     for name, command in typer.main.get_command(app).commands.items():
-        yield from (f"pathalg {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts)
+        yield from (
+            f"pathalg {name} {flag}" for option in command.params for flag in option.opts + option.secondary_opts
+        )
     for name, arguments in (COMMANDS | {"expand": ["expand", "2x2"], "models": ["models"]}).items():
         yield from fields(f"{name} --json", json.loads(cli(*arguments, "--json")[1]))
 

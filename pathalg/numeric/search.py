@@ -17,6 +17,7 @@ from pathalg.progress import counter
 
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
+CPU_LOT_BYTES = 24 * 2**20  # larger tensors get fresh pages from the system each time, which halves the speed
 SKIP = -1
 
 
@@ -62,7 +63,9 @@ class Search:
         """`roots` [n, batch, pos, d_model] are the covectors that read the last stream."""
         self.bounds, self.wiring, self.trace = bounds, bounds.wiring, bounds.wiring.trace
         self.slots = self.trace.width if bounds.resolved else 1
-        self.capacity = max(4, memory // (8 * roots[0].numel() * roots.element_size()))
+        each = roots[0].numel() * roots.element_size()
+        self.capacity = max(4, memory // (8 * each))
+        self.largest_lot = max(4, CPU_LOT_BYTES // each) if roots.is_cpu else self.capacity
         routes = self.wiring.classes.new_full((len(roots), self.wiring.top + 1), SKIP)
         self.roots = Suffixes(roots, routes.new_zeros(len(roots)), routes)
         # Positions that are resolved share their classes across the batch: its longest sequence has them all.
@@ -114,6 +117,7 @@ class Search:
 
     def _descend(self, top: int, lot: list[Suffixes], capacity: int) -> None:
         """Suffixes that do not fit together go down one lot after another, each lot smaller than its parent."""
+        size = min(capacity, self.largest_lot)
         for n in range(top, -1, -1):
             forks: list[Fork] = []
             if self.waiting:
@@ -125,8 +129,8 @@ class Search:
                 self._collect(n, live)
                 forks += [self._fork(n, live)] if n else []
             lot = []
-            for part in self._onward(n, forks, capacity):
-                if sum(map(len, lot)) + len(part) > capacity:
+            for part in self._onward(n, forks, size):
+                if sum(map(len, lot)) + len(part) > size:
                     full, lot = lot, []
                     self._descend(n - 1, full, max(4, capacity * 3 // 4))
                 lot.append(part)
@@ -146,7 +150,7 @@ class Search:
             self.forks = self.forks if self.kept <= 2 * self.capacity else None
         return fork
 
-    def _onward(self, n: int, forks: list[Fork], capacity: int) -> Iterator[Suffixes]:
+    def _onward(self, n: int, forks: list[Fork], size: int) -> Iterator[Suffixes]:
         """What passes the threshold now, and did not before."""
         for fork in forks:
             band = self.bounds.margin * self.threshold, fork.taken_above
@@ -155,7 +159,7 @@ class Search:
             yield Suffixes(fork.live.g, fork.skips, fork.live.routes)[staying]
             for block, first, gz, below, bounds in fork.steps:
                 picks = self._passing(bounds.permute(3, 0, 1, 2), below.permute(3, 0, 1, 2), *band)
-                for some in picks.split(capacity) if len(picks) and not self._spent() else ():
+                for some in picks.split(size) if len(picks) and not self._spent() else ():
                     yield self._children(n, fork.live, block, first, gz, below, some)
 
     def _passing(self, bounds: Tensor, cells: Tensor, low: float, high: float) -> Tensor:
