@@ -40,8 +40,8 @@ GALLERY = [
     Entry("virtual-heads", "The virtual heads through 0.7", "render two-layer '0.7 head'"),
     Entry("composition", "Heads joined by their composition", "composition two-layer --top 12 --label-heads"),
     Entry("scatter", "Finding induction heads from the weights", "heads two-layer --view scatter", False),
-    Entry("attention", "An induction head's attention", f"attention two-layer 1.0 {SHIP}", False),
-    Entry("scores", "That head's score, as pairs of paths", f"scores two-layer 1.0 {SHIP} --key 5 --top 8", False),
+    Entry("attention", "An induction head's attention", f"attention two-layer 1.5 {SHIP}", False),
+    Entry("scores", "That head's score, as pairs of paths", f"scores two-layer 1.5 {SHIP} --top 8", False),
     Entry("orders", "Loss by path order", "orders two-layer", False),
     Entry("induction", "The induction circuit", f"rank two-layer {REPEAT} --top 6 --positions --label-heads"),
     Entry(

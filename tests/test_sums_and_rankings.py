@@ -129,7 +129,7 @@ def test_the_proofs_bound_is_never_below_a_path(seed, kind, rule, resolved):
     assert_top(pa.rank(run, top=10, positions=resolved, prove=True), values, 10)
     proof = Proof(Wiring(Binding(pa.expand(model, rule=rule), run._lengths), trace), resolved)
     maps, g = slow.step_maps(trace), trace.covector[None]
-    suffixes, rounding = {(): (3, g)}, search.Search(proof, g, 10**9)._floor()  # no search lists anything smaller
+    suffixes, rounding = {(): (3, g)}, search.Search(proof, g, 10**9).floor  # no search lists anything smaller
     for step, apply in maps.items():  # autograd gives each step's transpose independently
         suffixes[step,] = step.node.layer, torch.func.vjp(apply, g)[1](g)[0]
     for suffix, (stage, covector) in suffixes.items():
@@ -143,6 +143,26 @@ def test_the_sketch_finds_paths_that_cancel(kind):
     model = adversarial(kind, 0)
     run = pa.trace(model, IDS, 3, 4, OTHER)
     assert_top(pa.rank(run, top=10), slow.values(model, run), 10)
+
+
+def test_a_loose_proof_still_reaches_the_last_listed_path(monkeypatch):
+    size = Proof.size
+    monkeypatch.setattr(Proof, "size", lambda *arguments: size(*arguments) * 1e18)
+    run, values = enumerated("gpt2", "contrast")
+    ranking = pa.rank(run, top=5, prove=True)
+    assert_top(ranking, values, 5)
+    assert ranking.bound <= abs(ranking[-1].value) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_a_float32_proof_survives_attention_that_underflows(positions):
+    question = {
+        "prompt": "She saw the green ship. It was a green",
+        "baseline": "She saw the small ship. It was a green",
+    }
+    single, double = (pa.trace("two-layer", **question, dtype=dtype) for dtype in ("float32", "float64"))
+    proven = pa.rank(single, top=50, positions=positions, prove=True)
+    assert [row.path for row in proven] == [row.path for row in pa.rank(double, top=50, positions=positions)]
 
 
 def test_heavy_cancelling_is_warned_of():

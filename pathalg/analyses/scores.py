@@ -165,7 +165,7 @@ def _ranked(
     searches = [a.search(sketch, b.with_extras(b.read(sketch.probes))) for a, b in (sides, sides[::-1])]
     best = _best(sides, [search.largest(Sketch.rows * top) for search in searches], top)
     threshold = PROBE_SHARE * abs(best[-1][2]) if len(best) == top else 0.0
-    best = _best(sides, [search.above(threshold) for search in searches], top)
+    best = _best(sides, [search.above(max(threshold, search.floor)) for search in searches], top)
     about = [
         title,
         f"prompt: {token_line(tokens)}",

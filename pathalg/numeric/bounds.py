@@ -178,9 +178,9 @@ def _gram(rows: Tensor) -> Tensor:
 
 def _factor(moment: Tensor) -> Tensor:
     """Rows [d, ..., d] whose Gram matrix is no less than the moment, with room for its rounding."""
-    scale = moment.diagonal(dim1=-2, dim2=-1).sqrt()
-    divisor = torch.where(scale > 0, scale, 1)
-    room = 8 * math.sqrt(moment.shape[-1]) * torch.finfo(moment.dtype).eps
+    info, variance = torch.finfo(moment.dtype), moment.diagonal(dim1=-2, dim2=-1)
+    divisor = (variance + info.tiny / info.eps).sqrt()  # squares that have underflowed have lost their digits
+    scale, room = divisor * (variance != 0), 8 * math.sqrt(moment.shape[-1]) * info.eps
     while room < 1:
         correlation = (moment / divisor[..., None]).div_(divisor[..., None, :])
         correlation.diagonal(dim1=-2, dim2=-1).fill_(1 + room)

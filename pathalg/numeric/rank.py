@@ -98,7 +98,7 @@ class _Ranker:
 
     def best(self) -> list[Path]:
         """Ties are broken by the text, so that the order never depends on the batches."""
-        return sorted((p for p, value in self.means.items() if value), key=lambda p: (-abs(self.means[p]), str(p)))
+        return sorted(self.means, key=lambda p: (-abs(self.means[p]), str(p)))
 
     def search(self, prove: bool) -> None:
         run, sketch = self.run, Sketch.rows * (self.kept + len(self.under))
@@ -110,14 +110,14 @@ class _Ranker:
                 break
         proposed = run._team.gather(proposed)
         self._take(proposed)
+        floor = max(found.floor for found in proposed)  # the sketch's, since a proof's bounds may be far too high
         if prove or run._team.size > 1 or len(run._batches(sketch)) > 1:
             best = self.best()
-            threshold = abs(self.means[best[self.top - 1]]) if len(best) >= self.top else 0.0
+            threshold = max(floor, abs(self.means[best[self.top - 1]]) if len(best) >= self.top else 0.0)
             bounds = Proof if prove else Sketch
             self._take(run._team.gather([self._search(bounds, t).above(threshold) for t in run._traces(vectors)]))
         # A value at rounding level may be a true zero, so it is not listed.
-        floor = self.threshold if len(self.best()) < self.top else 0.0
-        self.means = {path: value for path, value in self.means.items() if abs(value) >= floor or not self.complete}
+        self.means = {path: value for path, value in self.means.items() if abs(value) >= floor}
 
     def _search(self, bounds: type[Sketch] | type[Proof], trace: Trace) -> Search:
         return Search(bounds(Wiring(self.binding, trace), self.resolved), trace.covector[None], self.run._memory // 2)

@@ -55,6 +55,7 @@ class Fork:
 class Found:
     values: dict[Path, float]  # largest first; positions count from the end
     threshold: float  # no other path is larger
+    floor: float  # rounding level, if the bounds are tight
     complete: bool
 
 
@@ -74,15 +75,17 @@ class Search:
         self.k: int | None = None
         self.forks: list[list[Fork]] | None = None  # by stage, while they fit
         self.size = float(bounds.of_suffixes(self.wiring.top - 1, skips, roots).max())
+        self.floor = max(4 * torch.finfo(roots.dtype).eps * self.size, math.sqrt(torch.finfo(roots.dtype).tiny))
 
     def largest(self, k: int) -> Found:
         """Lower the threshold until k paths lie above it, or it reaches rounding level."""
         threshold = 0.3 * self.size / math.sqrt(k)
         while True:
+            threshold = max(threshold, self.floor)
             found = self.above(threshold, k)
             sizes = [abs(value) for value in found.values.values()]
             kth = sizes[-1] if len(sizes) == k else 0.0
-            if kth >= threshold or threshold <= self._floor() or not found.complete:
+            if kth >= threshold or threshold <= self.floor or not found.complete:
                 return found
             # A pass meets nearly every path above its margin. The k-th is guessed from their number, on the
             # high side since work grows as the square, unless the next pass has to start afresh.
@@ -93,7 +96,7 @@ class Search:
     def above(self, threshold: float, k: int | None = None) -> Found:
         """Every path above the threshold. Given k, the k largest met so far, above it or not."""
         resumed = self.forks is not None and k is not None and k == self.k
-        self.threshold, self.k, self.work = max(threshold, self._floor()), k, 0
+        self.threshold, self.k, self.work = threshold, k, 0
         if not resumed:
             self.forks, self.kept = None if k is None else [[] for _ in range(self.wiring.top + 1)], 0
             self.values = self.roots.g.new_zeros(0)
@@ -106,11 +109,7 @@ class Search:
         values: dict[Path, float] = {}
         for route, value in zip(self.routes[order].tolist(), self.values[order].tolist(), strict=True):
             values.setdefault(self._path(route), value)
-        return Found(values, self.threshold, not self._spent())
-
-    def _floor(self) -> float:
-        info = torch.finfo(self.roots.g.dtype)
-        return max(4 * info.eps * self.size, math.sqrt(info.tiny))
+        return Found(values, self.threshold, self.floor, not self._spent())
 
     def _spent(self) -> bool:
         return self.work > MAX_SUFFIX_STEPS or len(self.values) > MAX_FOUND
@@ -187,7 +186,7 @@ class Search:
         for i, (source, accepted) in enumerate(zip(sources, self.wiring.accepted(n), strict=True)):
             values = (self.trace.source_values(source, live.g) * accepted[live.cells]).sum(1) / self.trace.n_rows
             values = values if self.bounds.resolved else values.sum(1, keepdim=True)
-            parent, slot = (values.abs() >= (self._floor() if self.k else self.threshold)).nonzero().T
+            parent, slot = (values.abs() >= (self.floor if self.k else self.threshold)).nonzero().T
             routes = torch.cat([live.routes[parent], torch.full_like(parent[:, None], n)], 1)
             routes[:, n] = i * self.slots + slot
             self.values = torch.cat([self.values, values[parent, slot]])
