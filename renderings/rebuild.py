@@ -34,7 +34,7 @@ GALLERY = [
     Entry("zero-layer", "No layers: the direct path alone", "render zero-layer"),
     Entry("bigrams", "What the direct path predicts", "bigrams zero-layer --top 8", False),
     Entry("one-layer", "One layer of heads", "render one-layer"),
-    Entry("trigrams", "Its skip-trigrams", "trigrams one-layer", False),
+    Entry("trigrams", "One of its heads' skip-trigrams", "trigrams one-layer 0.6", False),
     Entry("eigenvalues", "Which of its heads copy", "heads one-layer --view eigenvalues", False),
     Entry("expansion", "Two layers, term by term", "expand 2x2"),
     Entry("virtual-heads", "The virtual heads through 0.7", "render two-layer '0.7 head'"),

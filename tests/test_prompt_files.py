@@ -63,6 +63,7 @@ def test_id_columns_give_what_the_same_ids_do(tmp_path):
         ("a.csv", b"prompt,target\nA,\n", "row 2 has nothing under target"),
         ("a.csv", b'prompt,target\n"A,B\nC,D\n', "row 2, cannot be read"),
         ("a.csv", b"prompt,basline\nA,B\n", "looks like baseline"),
+        ("a.csv", b"prompt, target\nA, B\n", "row 1 has a space after each"),
         ("a.csv", b"prompt,clean\nA,B\n", "two columns"),
         ("a.csv", b"A,B\nC,D\n", "no header"),
         ("a.csv", b"prompt\nA\nprompt\nB\n", "row 3 repeats the header"),

@@ -97,6 +97,11 @@ def _table(file: str, text: str, usual: str) -> Records:
             where, line = f"{file}, row {line}", skipped + reader.line_num + 1
             if not header:
                 header = cells
+                if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+                    raise PathalgError(
+                        f"{where} has a space after each {separator!r}, and a space that starts a cell is part of "
+                        "its token: remove those from the header, and from any cell that should not have one"
+                    )
             elif list(map(_key, cells)) == list(map(_key, header)):
                 raise PathalgError(f"{where} repeats the header: remove it")
             elif any(cell.strip() for cell in cells):

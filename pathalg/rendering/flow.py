@@ -1,5 +1,6 @@
 """Circuit diagrams: components in layer order, joined by edges as wide as what they carry."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,8 @@ Place = tuple[Source | Component | Logits, int | None]  # a node, and the positi
 Link = tuple[Place, Place, str]  # sender, reader and port
 
 THINNEST, THICKEST = 0.7, 9.0  # points
-NODE_WIDTH, ROW_HEIGHT, PORT_WIDTH, LETTER = 80, 64, 15, 7.2  # points, where nodes stand over tokens
+ROW_HEIGHT, TALLEST_ROW, HEIGHT = 64, 130, 440  # points: few rows spread out, up to this height in all
+NODE_WIDTH, PORT_WIDTH, LETTER = 92, 15, 7.2  # points, where nodes stand over tokens
 
 
 def links(path: Path) -> list[Link]:
@@ -59,14 +61,24 @@ class Flow:
         groups = dict.fromkeys(self.names[str(node)] for node, _ in self.ids if str(node) in self.names)
         self.colours = {name: style.GROUPS[i % len(style.GROUPS)] for i, name in enumerate(groups)}
         self.ports = self.graph.rule == "contrast"
+        self.rows = self._rows()
+        self.row_height = max(ROW_HEIGHT, min(TALLEST_ROW, HEIGHT // max(1, len(self.rows))))
         self.widest = max(map(abs, self.edges.values()), default=0.0)
 
     def draw(self) -> graphviz.Digraph:
         placed = any(at is not None for _, at in self.ids)
         layout = {"layout": "nop2"} if placed else {}
-        dot = style.digraph("circuit", rankdir="BT", ranksep="0.3", nodesep="0.22", outputorder="edgesfirst", **layout)
+        dot = style.digraph(
+            "circuit",
+            rankdir="BT",
+            ranksep=f"{(self.row_height - 42) / 72:.2f}",
+            nodesep="0.22",
+            outputorder="edgesfirst",
+            **layout,
+        )
         dot.attr(label=style.caption(self.caption, *self._legend()), labelloc="b")
         routes = self._over_tokens(dot) if placed else self._in_layers(dot)
+        thickest = THICKEST if self.signed else THICKEST / 2  # unsigned scores are all of a size
         for i, ((sender, reader, port), value) in enumerate(self.edges.items()):
             dot.edge(
                 self.ids[sender],
@@ -75,7 +87,7 @@ class Flow:
                 **routes.get((sender, reader, port), {}),
                 color=(style.POSITIVE if value >= 0 else style.NEGATIVE) + "d9",
                 style="solid" if value >= 0 else "dashed",
-                penwidth=f"{THINNEST + (THICKEST - THINNEST) * abs(value) / (self.widest or 1):.1f}",
+                penwidth=f"{THINNEST + (thickest - THINNEST) * abs(value) / (self.widest or 1):.1f}",
                 arrowhead="none",
                 tooltip=f"{sender[0]} to {reader[0]}{':' * bool(port)}{port}",
             )
@@ -103,7 +115,7 @@ class Flow:
 
     def _in_layers(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
         """Add the nodes, for dot to place. Like `_over_tokens`, it returns how each edge runs."""
-        rows = self._rows()
+        rows = self.rows
         for i, row in enumerate(rows):
             with dot.subgraph() as rank:
                 rank.attr(rank="same")
@@ -115,7 +127,7 @@ class Flow:
 
     def _over_tokens(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
         """A column for each token, with a few lanes to spare."""
-        rows = self._rows()
+        rows = self.rows
         columns: dict[int, dict[int, list[Place]]] = defaultdict(lambda: defaultdict(list))
         for r, row in enumerate(rows):
             for place in row:
@@ -139,14 +151,14 @@ class Flow:
         widest_first = sorted(self.edges, key=lambda link: -abs(self.edges[link]))
         x = choose_lanes(row_of, lanes, [(numbers[sender], numbers[reader]) for sender, reader, _ in widest_first])
         for place, i in numbers.items():
-            self._node(dot, place, pos=f"{x[i]:.0f},{row_of[i] * ROW_HEIGHT}")
-        router = Router(((x[i], row_of[i]) for i in x), ROW_HEIGHT)
+            self._node(dot, place, pos=f"{x[i]:.0f},{row_of[i] * self.row_height}")
+        router = Router(((x[i], row_of[i]) for i in x), self.row_height)
 
         def end(place: Place, side: int, port: str = "") -> tuple[float, float]:
             """Just inside the node, which is drawn over the edge."""
             tall = self.ports and isinstance(place[0], Head)
             across = PORT_WIDTH * (PORTS.index(port) - 1) if tall and port else 0
-            return x[numbers[place]] + across, row_of[numbers[place]] * ROW_HEIGHT + side * (15 if tall else 9)
+            return x[numbers[place]] + across, row_of[numbers[place]] * self.row_height + side * (15 if tall else 9)
 
         return {link: {"pos": router.spline(end(link[0], 1), end(link[1], -1, link[2]))} for link in widest_first}
 
@@ -159,7 +171,7 @@ class Flow:
         for before, at in zip([-len(self.tokens) - 1, *used], used, strict=False):
             gap = "".join(self.tokens[max(before + 1, -len(self.tokens)) : at] if -at <= len(self.tokens) else ())
             if gap.strip():
-                entries.append((None, gap.strip() if len(gap) <= 16 else "…" + gap[-14:]))
+                entries.append((None, gap.strip() if len(gap) <= 16 else "… " + re.sub(r"^\S*\s", "", gap[-15:])))
             token = self.tokens[at] if -at <= len(self.tokens) else "?"
             entries.append((at, (token.strip(" ") or "␣")[:20]))
         return entries
@@ -183,7 +195,7 @@ class Flow:
             style.swatch(style.POSITIVE),
             cell(small("raises", 11)),
             style.swatch(style.NEGATIVE, dashed=True),
-            cell(small("lowers", 11)),
+            cell(small("lowers;", 11)),
         ]
         rows = [style.centred([*signs * self.signed, widest])]
         if self.ports:

@@ -8,7 +8,7 @@ import numpy as np
 
 Point = tuple[float, float]
 
-GRID, CLEARANCE, HALF_WIDTH, HALF_HEIGHT = 6, 35, 30, 20  # points
+GRID, CLEARANCE, HALF_WIDTH, HALF_HEIGHT = 6, 41, 30, 20  # points
 CROWDING = 900  # the cost of sharing a channel, against that of squared sideways moves
 
 
