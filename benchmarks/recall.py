@@ -65,4 +65,5 @@ if __name__ == "__main__":
             for k in found:
                 found[k] += len({row.path for row in proven[:k]} & {row.path for row in pa.rank(run, top=k)})
                 wanted[k] += len(proven[:k])
+            print(f"{pair[0]!r}: {found} of {wanted}", file=sys.stderr, flush=True)
         print(f"| {name} | " + " | ".join(f"{found[k]:,} of {wanted[k]:,}" for k in found) + " |", flush=True)

@@ -162,14 +162,16 @@ def save_text(folder: Path, tokenizer: Tokenizer, tokens: Tensor, held_out: list
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("out", type=Path, help="a new folder for the model")
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=2, help="of attention")
     parser.add_argument("--steps", type=int, default=4000, help=f"of {BATCH * N_CTX} tokens each")
     parser.add_argument("--repeats", type=float, default=0.25, help="share of rows that repeat random tokens")
     parser.add_argument("--warm-up", type=int, default=2500, help="earlier steps, on repeated random tokens alone")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the batches")
     parser.add_argument("--bfloat16", action="store_true", help="faster on processors that have bfloat16")
     parser.add_argument("--text-folder", type=Path, help="for the tokenizer and counts, if not OUT")
     args = parser.parse_args()

@@ -1,5 +1,6 @@
 """The one exception and the one warning that pathalg raises on purpose."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,11 @@ class PathalgWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, PathalgWarning, stacklevel=3)
+    """The warning points at the caller's own line, outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("pathalg."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PathalgWarning, stacklevel=level)
 
 
 def choose(what: str, value: object, options: Sequence[str]) -> str:
@@ -32,4 +37,5 @@ def whole(what: str, value: object, least: int, most: int) -> int:
 def brief(value: object, width: int = 80) -> str:
     """A value as a message quotes it: escaped, and cut short."""
     text = repr(str(value) if isinstance(value, Path) else value)
+    text = f"a {type(value).__name__}" if "\n" in text else text
     return text if len(text) <= width else text[: width - 3] + "..."

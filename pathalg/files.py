@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pathalg.errors import PathalgError
+from pathalg.errors import PathalgError, brief
 
 MAX_FILE_BYTES = 256 * 2**20
 PathLike = str | os.PathLike[str]
@@ -24,8 +24,9 @@ _MARKS = (
 
 def read_text(file: PathLike) -> str:
     """A text file in UTF-8, or in the encoding that its byte-order mark names. Line ends are kept."""
+    path = _path(file)
     try:
-        with Path(file).open("rb") as stream:
+        with path.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise PathalgError(f"cannot read {file}: {reason(error)}. Check the file's name") from None
@@ -58,7 +59,7 @@ def read_object(file: PathLike) -> dict[str, Any]:
 
 def check_output(file: PathLike, suffixes: Sequence[str]) -> str:
     """The file's type, once it is known that it can be written. Call this before the work."""
-    path = Path(file)
+    path = _path(file)
     suffix = path.suffix.lower().lstrip(".")
     if suffix not in suffixes:
         endings = ", ".join(f".{ending}" for ending in suffixes)
@@ -84,6 +85,12 @@ def write(file: PathLike, content: str | bytes) -> None:
 def reason(error: BaseException) -> str:
     """The first line of what an exception says."""
     return (getattr(error, "strerror", None) or str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _path(file: object) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise PathalgError(f"{brief(file, 40)} is no file name: give text or a Path")
+    return Path(file)
 
 
 def _write_beside(path: Path, data: bytes) -> Path:

@@ -74,6 +74,13 @@ def test_heads_are_not_numbers_and_layers_sort_as_numbers():
     assert list(islice(pa.expand("80x64", "order 80"), 1)) == ["tok " + " ".join(f"{i}.0" for i in range(80))]
 
 
+def test_a_position_keeps_no_path_out_of_a_count():
+    through = pa.expand("2x2", "through 0.1")
+    assert set(through - "through 0.1@5") == set(pa.expand("2x2", "through 0.1@5")) == set(through)
+    assert pa.expand("2x2", "avoiding 0.1@5").count() == 9
+    assert set(through - "avoiding 0.1@5") == set(through)
+
+
 def test_the_graph_is_frozen_and_small():
     graph = pa.load("12x12+mlp").graph("contrast")
     assert nx.is_frozen(graph)

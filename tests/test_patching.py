@@ -128,6 +128,16 @@ def test_a_frozen_path_is_patched_from_all_that_leads_into_it():
     assert rows["bU"].patch_effect is None
 
 
+def test_a_frozen_path_means_the_same_to_a_sum_and_a_patch():
+    for row in pa.rank(pa.trace(tiny.model("gpt2"), IDS, 3), "tok,m0 0._? 1._"):
+        assert pa.evaluate(traced("gpt2"), row) == pa.patch(traced("gpt2"), row.path).contrast
+
+
+def test_a_mean_of_one_baseline_is_warned_of():
+    with pytest.warns(pa.PathalgWarning, match="its own mean"):
+        pa.patch(traced("gpt2"), "through 0.0", replacement="mean")
+
+
 def test_a_sweep_is_one_patch_for_each_sender():
     sweep = pa.patch(traced("gpt2"), "... {} 1._:q ...", each="_")
     assert list(sweep.patches) == ["0.0", "0.1", "m0"]
@@ -190,8 +200,9 @@ def test_a_circuit_of_paths_and_its_export(tmp_path):
 
 def test_faithfulness_is_by_real_patching_on_the_run_given():
     other = pa.trace(tiny.model("gpt2"), [1, 2, 4], 3, 4, [6, 2, 5])
-    curve = pa.circuit(traced("gpt2")).faithfulness(other)
+    curve = pa.circuit(traced("gpt2")).curve(other)
     half = pa.patch(other, pa.circuit(traced("gpt2"), edges=23), restore=True)
+    assert pa.circuit(traced("gpt2"), edges=23).faithfulness(other) == pytest.approx(half.effect / other.output)
     heights = [point.faithfulness for point in curve.points]
     assert (heights[0], heights[-2], heights[-1]) == pytest.approx((0, half.effect / other.output, 1))
     shares = torch.tensor([point.share for point in curve.points])

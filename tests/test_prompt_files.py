@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathalg as pa
-from pathalg.loading.prompts import read_rows
+from pathalg.loading.prompts import given_rows, read_rows
 
 ROWS = [
     {"prompt": 'Say "hi", Zoë; now', "baseline": "None", "target": " Mary", "versus": "007"},
@@ -40,6 +40,17 @@ FILES = {
 def test_every_form_gives_the_same_rows(name, tmp_path):
     (tmp_path / name).write_bytes(FILES[name])
     assert [row.cells for row in read_rows(tmp_path / name)] == ROWS
+
+
+def test_rows_in_memory_are_read_as_a_file_is():
+    class Frame:
+        columns = ROWS[0].keys()
+
+        def to_dict(self, orient):
+            return {"records": ROWS}[orient]
+
+    for data in (ROWS, {key: [row[key] for row in ROWS] for key in ROWS[0]}, Frame()):
+        assert [row.cells for row in given_rows(data)] == ROWS
 
 
 def test_plain_lines_are_prompts(tmp_path):

@@ -37,7 +37,7 @@ def surface(cli):
             yield from signature(name, getattr(pa, name))
     model, run = pa.load("induction"), pa.trace("induction", "A B A", "B", baseline="C B A")
     ranking, circuit = pa.rank(run), pa.circuit(run)
-    values = [model, run, pa.expand(model), ranking, ranking[0], ranking[0].path, circuit, circuit.faithfulness()]
+    values = [model, run, pa.expand(model), ranking, ranking[0], ranking[0].path, circuit, circuit.curve()]
     values += [
         pa.evaluate(run, by="order"),
         pa.patch(run),

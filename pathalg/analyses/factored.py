@@ -34,6 +34,7 @@ class FactoredMatrix(Result):
 
     def __matmul__(self, other: FactoredMatrix | Tensor) -> Any:
         """Factored again, through the thinner middle. With a vector it is a vector."""
+        other = other if isinstance(other, FactoredMatrix) else torch.as_tensor(other).to(self.left)
         if len(other.left if isinstance(other, FactoredMatrix) else other) != self.shape[1]:
             raise PathalgError(f"cannot multiply shapes {self.shape} and {tuple(other.shape)}: transpose one")
         if isinstance(other, Tensor):
@@ -49,6 +50,8 @@ class FactoredMatrix(Result):
     def __getitem__(self, index: Any) -> Any:
         """Rows, or rows and columns, each picked on its own. A whole number gives a tensor."""
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        if isinstance(rows, str) or isinstance(columns, str):
+            raise PathalgError("a matrix is indexed by numbers: give token ids, not text")
         left, right = self.left[rows], self.right[:, columns]
         return FactoredMatrix(left, right) if left.ndim == right.ndim == 2 else left @ right
 

@@ -43,6 +43,7 @@ class Heads(Result):
             "copying: Σλ / Σ|λ| of the OV circuit. previous, duplicate, induction: mean attention to that token.",
             *["QK term: Σλ / Σ|λ| of the term whose key comes via the best earlier previous-token head."]
             * any(head["via"] for head in self.heads),
+            "An induction head has an induction score of about 0.6 or more.",
             f"loss on random tokens {self.first_loss:.2f}, and on their repeat {self.repeat_loss:.2f}",
         ]
         return Table(self._about, rows, below)

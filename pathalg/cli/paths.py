@@ -133,7 +133,7 @@ def circuit(
     model = source.load()
     groups = names.of(model)
     found = pa.circuit(question.trace(model), edges=1000 if faithfulness else edges, paths=paths)
-    output.show(found.faithfulness() if faithfulness else found, groups)
+    output.show(found.curve() if faithfulness else found, groups)
 
 
 def render(

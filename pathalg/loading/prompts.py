@@ -3,8 +3,9 @@
 import csv
 import difflib
 import io
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,18 @@ def read_rows(file: PathLike) -> list[Asked]:
         records = ((f"{file}, line {n}", [("prompt", line)]) for n, line in lines if line.strip())
     else:
         raise PathalgError(f"cannot read {file}: save it as .csv, .tsv, .json, .jsonl, or .txt with a prompt a line")
+    return _rows(str(file), records)
+
+
+def given_rows(data: Any) -> list[Asked]:
+    """From a file, or from what a JSON file would hold, or from a data frame."""
+    if isinstance(data, str | os.PathLike):
+        return read_rows(data)
+    content = data.to_dict("records") if hasattr(data, "columns") and hasattr(data, "to_dict") else data
+    return _rows("data", _records((f"data, row {n}", item) for n, item in enumerate(_listed("data", content), 1)))
+
+
+def _rows(file: str, records: "Records") -> list[Asked]:
     rows: list[Asked] = []
     for where, record in records:
         rows.append(_row(where, record))
@@ -126,10 +139,14 @@ def _json(file: str, text: str, whole: bool) -> Records:
         items = [(f"{file}, line {n}", parse_json(line, f"{file}, line {n},")) for n, line in lines]
     else:
         items = [(f"{file}, row {n}", item) for n, item in enumerate(_listed(file, parse_json(text, file)), 1)]
+    return _records(items)
+
+
+def _records(items: Iterable[tuple[str, Any]]) -> Records:
     for where, item in items:
         if not isinstance(item, str | dict):
             raise PathalgError(f'{where} is {brief(item)}: give an object such as {{"prompt": "..."}}')
-        yield where, [("prompt", item)] if isinstance(item, str) else list(item.items())
+        yield where, [("prompt", item)] if isinstance(item, str) else [(str(key), value) for key, value in item.items()]
 
 
 def _listed(file: str, content: Any) -> list[Any]:
@@ -137,9 +154,9 @@ def _listed(file: str, content: Any) -> list[Any]:
     if not isinstance(content, dict):
         return content if isinstance(content, list) else [content]
     lists = {key: value for key, value in content.items() if isinstance(value, list)}
-    if not any(_key(key) in _COLUMNS for key in content) and len(lists) == 1:
+    if not any(_key(str(key)) in _COLUMNS for key in content) and len(lists) == 1:
         return next(iter(lists.values()))
-    if not any(_TEXT.get(_key(key)) == "prompt" for key in lists):
+    if not any(_TEXT.get(_key(str(key))) == "prompt" for key in lists):
         return [content]
     if len({len(column) for column in lists.values()}) > 1:
         raise PathalgError(f"{file}'s columns differ in length: give each one entry for every row")
@@ -156,7 +173,7 @@ def _row(where: str, record: list[tuple[str, Any]]) -> Asked:
         column = _COLUMNS[key]
         if column in names and (key in _IDS) == (names[column] in _IDS):
             raise PathalgError(f"{where} has two columns for the {column}, {names[column]} and {key}: keep one")
-        if value is None or value == "":
+        if value is None or (isinstance(value, str) and not value):
             raise PathalgError(f"{where} has nothing under {name.strip()}: fill the cell, or remove the column")
         if column not in names or key in _IDS:  # ids are exact, so they win over text for the same thing
             names[column] = key

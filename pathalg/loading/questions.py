@@ -77,7 +77,7 @@ class Reader:
             baseline = ids[:kept] + (MEAN_TOKEN,) * (len(ids) - kept)
         position = cells.get("position", -1)
         if not is_id(position) or not -len(ids) <= position < len(ids):
-            raise PathalgError(f"no position {brief(position)}: the prompt has positions 0 to {len(ids) - 1}")
+            raise PathalgError(f"no position {brief(position)}: give a whole number from 0 to {len(ids) - 1}")
         end = position % len(ids) + 1
         target, versus = (self.answer(cells[name], name) if name in cells else () for name in ("target", "versus"))
         if versus and not target:
@@ -100,7 +100,7 @@ class Reader:
         """Text gets exactly one BOS. Ids are taken as given."""
         ids = self.model._need_tokenizer().encode(given) if isinstance(given, str) else given
         if not isinstance(ids, list) or not all(map(is_id, ids)):
-            raise PathalgError(f"the {what} is {brief(given)}: give text, or a list of token ids")
+            raise PathalgError(f"the {what} is {brief(given)}: give text or a list of token ids, or a file as data=")
         if not ids:
             raise PathalgError(f"the {what} is empty: give at least one token")
         if not isinstance(given, str):

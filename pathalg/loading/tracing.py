@@ -5,10 +5,9 @@ from typing import Any
 
 from pathalg import memory as budgets
 from pathalg.errors import PathalgError, choose
-from pathalg.files import PathLike
 from pathalg.graph.lower import lower
 from pathalg.loading.model import Model, load
-from pathalg.loading.prompts import MAX_ROWS, Asked, read_rows
+from pathalg.loading.prompts import MAX_ROWS, Asked, given_rows
 from pathalg.loading.questions import Reader, Tokenised, is_id, one_of, plain
 from pathalg.numeric.forward import Machine, final_stream, logits
 from pathalg.numeric.run import Run
@@ -26,7 +25,7 @@ def trace(
     versus: Any = None,
     baseline: Any = None,
     *,
-    data: PathLike | None = None,
+    data: Any = None,
     ids: Any = None,
     baseline_ids: Any = None,
     target_id: Any = None,
@@ -44,7 +43,7 @@ def trace(
     """Run the model on a question, and turn the run into linear maps.
 
     A prompt or baseline is text or a list of ids. A target or versus is text, an id, or a set of them.
-    Lists of each give a data set, as does the file `data`; a single value then serves every row. With no
+    Lists of each give a data set, as does `data`, a file or a data frame; a single value then serves every row. With no
     target the top prediction is explained. `memory` is in gigabytes. docs/reference.md has the rest.
     """
     model, budget = load(model), budgets.budget(memory)
@@ -91,18 +90,18 @@ def trace(
     return Run(machine, graph, [row.row() for row in rows], question, budget, team)
 
 
-def _rows(given: dict[str, Any], data: PathLike | None) -> list[Asked]:
+def _rows(given: dict[str, Any], data: Any) -> list[Asked]:
     def is_column(name: str) -> bool:
         value = given[name]
         return isinstance(value, list) and not (name in ("prompt", "baseline") and all(map(is_id, value)))
 
     if data is not None:
-        rows = read_rows(data)
+        rows = given_rows(data)
         for row in rows:
             if odd := row.cells.keys() ^ rows[0].cells.keys():
                 raise PathalgError(f"{row.where} and the first row do not both have a {min(odd)}: give all or none one")
         if both := given.keys() & rows[0].cells.keys():
-            raise PathalgError(f"{data} already gives the {min(both)}: leave out the other")
+            raise PathalgError(f"the data already gives the {min(both)}: leave out the other")
     elif "prompt" not in given:
         raise PathalgError("there is no prompt: give one (--prompt), its ids (--ids), or a file of them (--data)")
     else:

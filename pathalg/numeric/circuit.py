@@ -28,6 +28,7 @@ from pathalg.text import counted, number
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of all edges, as in MIB
 MAX_EDGES = 5_000_000
 MAX_EDGES_SHOWN = 50
+LEAST_CHANGE = 1e-6
 
 
 def edges(run: Run) -> nx.MultiDiGraph[str]:
@@ -62,7 +63,7 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None) -> 
         table, scores = score_edges(checked(run))
         mask = table.largest(scores, count)
         if not mask.any():
-            warn(f"the top {counted(count, 'edge')} make no whole path, so the circuit is empty: ask for more")
+            warn(f"no whole path keeps to the top {counted(count, 'edge')}, so the circuit is empty: ask for more")
         chosen = PathSet(run._graph, table.automaton(mask), f"circuit of {counted(int(mask.sum()), 'edge')}")
         return Circuit(chosen, run, table, scores, mask)
     top = [row.path for row in rank(run, top=whole("the number of paths", paths, 1, MAX_TOP))]
@@ -90,19 +91,20 @@ class Circuit(PathSet):
             rows.append({"from": str(self._edges.senders[i]), "to": reader, "port": port, "score": score})
         return sorted(rows, key=lambda row: -abs(row["score"]))
 
-    def faithfulness(self, run: Run | None = None) -> Faithfulness:
-        """The curve of circuits chosen by these edge scores, patched on their own run or on another."""
-        self._need_contrast("faithfulness")
-        other = checked(self._run if run is None else run)._contrasted
-        expand(other._graph, self)  # refuses another model
-        return faithfulness_curve(other, self._edges, self._scores)
+    def faithfulness(self, run: Run | None = None) -> float:
+        """The share of the change that this circuit keeps when all other paths get the baseline, by real
+        patching, on its own run or on another."""
+        other = self._tested(run)
+        return patch(other, self, restore=True).effect / other.output
+
+    def curve(self, run: Run | None = None) -> Faithfulness:
+        """The faithfulness of circuits of ten sizes, chosen by the edge scores that this one came from."""
+        return faithfulness_curve(self._tested(run), self._edges, self._scores)
 
     def to_dict(self) -> Record:
         """What `pathalg circuit --json` prints."""
-        run, kept = self._run, None
-        if run.rule == "contrast":
-            patched = patch(run, self, restore=True)
-            kept = patched.effect / run.output if run.output else None
+        run = self._run
+        kept = self.faithfulness() if self and run.rule == "contrast" and abs(run.output) >= LEAST_CHANGE else None
         figures = {"value": self._value, "output": run.output, "faithfulness": kept}
         return {"schema": SCHEMA, **run._question.fields(), **figures, "edges": self.records()}
 
@@ -154,6 +156,16 @@ class Circuit(PathSet):
             below.append(f"faithfulness, with all other paths on the baseline: {fields['faithfulness']:.3f}")
         return Table(self._run._question.lines(), rows[:MAX_EDGES_SHOWN], below)
 
+    def _tested(self, run: Run | None) -> Run:
+        self._need_contrast("faithfulness")
+        other = checked(self._run if run is None else run)._contrasted
+        expand(other._graph, self)  # refuses another model
+        if abs(other.output) < LEAST_CHANGE:
+            raise PathalgError(
+                "faithfulness is a share of the change from the baseline, and there is none: use another"
+            )
+        return other
+
     def _need_contrast(self, what: str) -> None:
         if self.rule != "contrast":
             raise PathalgError(f"{what} needs a circuit found under the contrast rule: give a baseline")
@@ -167,8 +179,6 @@ def faithfulness_curve(run: Run, table: EdgeTable, scores: Tensor) -> Faithfulne
     def keeping(mask: Tensor, trace: Trace, runs: Recording) -> Tensor:
         return edge_patched_stream(trace, table, mask, runs)
 
-    if abs(run.output) < 1e-6:
-        raise PathalgError("faithfulness is a share of the change from baseline to prompt, and here there is none")
     experiments = [partial(keeping, mask) for mask in masks]
     clean, baseline, *kept = measured(run, experiments, table.vectors, True, run._question.measure).mean(0).tolist()
     f = [(value - baseline) / (clean - baseline) for value in kept]

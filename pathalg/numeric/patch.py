@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import overload
 
@@ -27,6 +26,7 @@ from pathalg.paths.notation import parse
 from pathalg.paths.pathset import Paths, PathSet, expand
 from pathalg.progress import track
 from pathalg.results.figures import Patch, Sweep
+from pathalg.text import counted
 
 Experiment = Callable[[Trace, Recording], Tensor]  # gives the last residual stream
 SLOT = "{}"
@@ -65,7 +65,7 @@ def patch(
     if each is None:
         if isinstance(paths, str) and SLOT in paths:
             raise PathalgError(f"the pattern has {SLOT}: say what to put there, as in --each head")
-        sets = {"": expand(run._graph, _as_contrast(paths, run._graph))}
+        sets = {"": expand(run._graph, paths)}
         bindings = [run._bind(sets[""], by_tokens=not mean)]
     else:
         sets = _for_each(run._graph, paths, each)
@@ -97,7 +97,7 @@ def path_effects(run: Run, path: Path) -> tuple[float | None, float | None]:
     """The effect of patching one path, and of restoring it. A constant is the same in both runs, and has none."""
     if path.source.kind not in ("tok", "m"):
         return None, None
-    chosen = expand(run._graph, _as_contrast(path, run._graph))
+    chosen = expand(run._graph, path)
     experiment, vectors = _experiment(chosen, Binding(chosen, run._lengths), mean=False)
     both = [experiment, lambda trace, runs: experiment(trace, runs.map(_swapped))]
     clean, baseline, patched, restored = measured(run, both, vectors, False, run._question.measure).mean(0).tolist()
@@ -146,6 +146,10 @@ def _mean_runs(run: Run) -> dict[int, Recording]:
         into[length] = into[length].map(torch.add, part) if length in into else part
 
     counts = Counter(len(feed.ids) for row in run._rows for feed in row)
+    if alone := sum(count == 1 for count in counts.values()):
+        warn(
+            f"a baseline whose length no other has is its own mean, as for {counted(alone, 'row')} here: give more rows"
+        )
     for trace in run._traces(whole=True):
         for length in {len(feed.ids) for feed in trace.feeds}:
             same = [b for b, feed in enumerate(trace.feeds) if len(feed.ids) == length]
@@ -168,18 +172,6 @@ def _with_means(trace: Trace, means: dict[int, Recording]) -> Recording:
         return x
 
     return trace.recording.map(replaced, *(means[len(feed.ids)] for feed in trace.feeds))
-
-
-def _as_contrast(paths: Paths | None, graph: Graph) -> Paths | None:
-    """A one-prompt path enters its heads by v, and a recorded MLP output stands for all that leads into it."""
-    if isinstance(paths, Path) and paths.rule != "contrast":
-        if paths.source.kind not in ("tok", "m"):
-            warn(f"{paths.source} is the same in both runs, so patching {paths} changes nothing")
-            return []
-        return ("... " if paths.source.kind == "m" else "") + str(replace(paths, rule="contrast"))
-    if isinstance(paths, Iterable) and not isinstance(paths, str | bytes | PathSet):
-        return [expand(graph, _as_contrast(member, graph)) for member in paths]
-    return paths
 
 
 def _for_each(graph: Graph, template: Paths | None, each: str) -> dict[str, PathSet]:

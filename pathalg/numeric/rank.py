@@ -67,7 +67,7 @@ def rank(
         unlisted if prove and ranker.complete else None,
         ranker.complete,
         chosen.pattern,
-        count(binding.lattice) if not chosen._spans else chosen.count(),
+        chosen.count() if chosen._spans else count(binding.lattice),
         run._question,
         run._graph.shape,
     )

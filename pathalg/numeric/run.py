@@ -84,13 +84,19 @@ class Run:
     def _bind(self, paths: PathSet, by_tokens: bool = True) -> Binding:
         """The set on these positions, with a warning if it can only be zero."""
         binding, name = Binding(paths, self._lengths), brief(paths.pattern)
+        shortest = min(self._lengths)
+        if any(not -shortest <= end < shortest for span in paths._spans for end in span):
+            warn(f"{name} names a position that some rows lack: the shortest has {shortest} tokens")
         if binding.lattice.empty:
-            warn(f"the set {name} is empty: steps run from input to output, and '...' stands for any steps between")
+            repair = ": steps run from input to output, and '...' stands for any steps between"
+            warn(f"the set {name} is empty{repair if any(paths._automaton.names()) else ''}")
         elif by_tokens and not any(binding.reaches(feed) for row in self._rows for feed in row):
             start = "a token that differs" if self.rule == "contrast" else "its source"
             hop = not paths.pattern.startswith(("...", "(", "tok", "through", "avoiding", "order"))
             repair = "check the positions, and put '...' where other steps may come between"
-            if hop and self.rule == "contrast":
+            if paths.pattern == "...":
+                repair = "use a baseline that differs where this model can see it"
+            elif hop and self.rule == "contrast":
                 repair = f"it starts straight from the embedding, and {brief('... ' + paths.pattern)} allows any route"
             warn(f"no path of {name} leads from {start} to the position that is read, so it is 0: {repair}")
         return binding

@@ -9,7 +9,7 @@ from pathalg.numeric.blocks import Block
 from pathalg.numeric.readout import Feed
 from pathalg.numeric.trace import Trace
 from pathalg.paths.lattice import DEAD, Cell, sweep
-from pathalg.paths.notation import Held
+from pathalg.paths.notation import Held, Span
 from pathalg.paths.pathset import PathSet
 
 
@@ -61,7 +61,7 @@ class Binding:
         return any(last >> (length + read.position) & 1 for read in feed.reads)
 
 
-def _held(spans: Held, at: int, length: int) -> Held:
+def _held(spans: frozenset[Span], at: int, length: int) -> Held:
     return frozenset(s for s in spans if s[0] + length * (s[0] < 0) <= at <= s[1] + length * (s[1] < 0))
 
 

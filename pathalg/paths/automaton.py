@@ -52,7 +52,7 @@ class PatternAutomaton:
         def matching(words: tuple[Word, ...]) -> int:
             return _bits(word.matches(item, held) for word in words)
 
-        if matching(self.pattern.avoiding):
+        if any(word.matches(item, _excluding(held)) for word in self.pattern.avoiding):
             return None
         counts = self.pattern.order is not None and isinstance(item, Step) and item.is_head
         return matching(self.words), matching(self.pattern.through), counts
@@ -97,7 +97,8 @@ class Combination:
             yield from part.names()
 
     def symbol(self, item: Source | Step, held: Held) -> Hashable:
-        return tuple(part.symbol(item, held) for part in self.parts)
+        others = _excluding(held) if self.operator == "-" else held
+        return tuple(part.symbol(item, others if i else held) for i, part in enumerate(self.parts))
 
     def move(self, state: State, step: Symbol) -> State | None:
         alive = tuple((i, moved) for i, s in state if (moved := self.parts[i].move(s, step[i])) is not None)
@@ -140,6 +141,11 @@ class EdgeAutomaton:
 
     def accepts(self, state: State, source: Symbol) -> bool:
         return source in self.senders.get(state, ())
+
+
+def _excluding(held: Held) -> Held:
+    """With no prompt, a position on a name never keeps a path out, since the path has other positions."""
+    return not held if isinstance(held, bool) else held
 
 
 def _bits(flags: Iterator[bool]) -> int:

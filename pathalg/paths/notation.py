@@ -12,7 +12,7 @@ MAX_PATTERN_LENGTH = 20_000
 CLAUSES = ("through", "avoiding", "order")
 
 Span = tuple[int, int]  # an inclusive range; of positions, negative ones count from the end
-Held = frozenset[Span]  # the position ranges that a token lies in
+Held = frozenset[Span] | bool  # the position ranges that a token lies in; with no prompt, all or none
 
 _RANGE = r"_|[0-9]{1,9}(?:-[0-9]{1,9})?"
 _HEAD = re.compile(rf"({_RANGE})\.({_RANGE})|[Ll]({_RANGE})[Hh]({_RANGE})|a({_RANGE})\.h({_RANGE})")
@@ -55,7 +55,7 @@ class Name:
     positions: Span | None = None
 
     def matches(self, item: Source | Step, held: Held) -> bool:
-        if self.positions is not None and self.positions not in held:
+        if self.positions is not None and not (held if isinstance(held, bool) else self.positions in held):
             return False
         if isinstance(item, Source):
             constant = self.kind == "bias" and item.kind in ("b", "bm", "bU")
@@ -113,7 +113,9 @@ def parse(text: str) -> Pattern:
                 raise place.error(f"{place} needs one word after it, as in '{place} {example}'")
             clauses[str(place)].append(argument)
         elif any(clauses.values()):
-            raise place.error("a clause takes one word, and comes last: join names with commas, or move this")
+            raise place.error(
+                "a clause takes one word, and comes last: join names with commas and no spaces, or move this"
+            )
         else:
             words.append(_word(place))
     orders = [_order(place) for place in clauses["order"]]

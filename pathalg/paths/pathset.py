@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pathalg.errors import PathalgError, brief
+from pathalg.errors import PathalgError, brief, warn
 from pathalg.graph.lower import Graph
 from pathalg.graph.nodes import Path
 from pathalg.paths import lattice
 from pathalg.paths.automaton import Automaton, EdgeAutomaton, PatternAutomaton, combine
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import check, parse_path
-from pathalg.paths.notation import Held, parse
+from pathalg.paths.notation import Held, Span, parse
 from pathalg.text import counted, magnitude
 
 if TYPE_CHECKING:
@@ -62,10 +63,10 @@ class PathSet:
             return False
         automaton, state = self._automaton, self._automaton.start
         for step in reversed(found.steps):
-            state = automaton.move(state, automaton.symbol(step, self._spans))
+            state = automaton.move(state, automaton.symbol(step, True))
             if state is None:
                 return False
-        return automaton.accepts(state, automaton.symbol(found.source, self._spans))
+        return automaton.accepts(state, automaton.symbol(found.source, True))
 
     def __or__(self, other: Paths) -> PathSet:
         return self._combine("|", other)
@@ -112,12 +113,12 @@ class PathSet:
         printer.text(str(self))
 
     @cached_property
-    def _spans(self) -> Held:
+    def _spans(self) -> frozenset[Span]:
         return frozenset(name.positions for name in self._automaton.names() if name.positions)
 
     def _lattice(self, classes: Sequence[Held] | None = None) -> lattice.Lattice:
-        """With no classes of position given, every position that the pattern names is taken to hold."""
-        key = (self._spans,) if classes is None else tuple(classes)
+        """With no classes of position given, a path is in if some positions might let it in."""
+        key = (True,) if classes is None else tuple(classes)
         if key not in self._lattices:
             self._lattices[key] = lattice.build(self._graph, self._automaton, key)
         return self._lattices[key]
@@ -156,6 +157,10 @@ def expand(graph: Graph, paths: Paths | None, rule_given: bool = True) -> PathSe
                 f"expand it with rule={graph.rule!r}, or pass its pattern as text"
             )
         return PathSet(graph, paths._automaton, paths.pattern)
+    if isinstance(row := getattr(paths, "path", None), Path):  # of a ranking
+        paths = row
+    if isinstance(paths, Path) and paths.rule != "contrast" and graph.rule == "contrast":
+        paths = _under_contrast(paths)
     if paths is None or isinstance(paths, str | Path):
         pattern = parse(str(paths or ""))
         return PathSet(graph, PatternAutomaton(pattern), pattern.text, rule_given)
@@ -166,3 +171,11 @@ def expand(graph: Graph, paths: Paths | None, rule_given: bool = True) -> PathSe
         return PathSet(graph, EdgeAutomaton({}), "no paths", rule_given)
     text = " | ".join(f"({part.pattern})" for part in parts)
     return PathSet(graph, combine("|", *(part._automaton for part in parts)), text, rule_given)
+
+
+def _under_contrast(path: Path) -> Paths:
+    """A one-prompt path enters its heads by v, and a recorded MLP output stands for all that leads into it."""
+    if path.source.kind not in ("tok", "m"):
+        warn(f"{path.source} is the same in the prompt's run and the baseline's, so {path} changes nothing")
+        return []
+    return ("... " if path.source.kind == "m" else "") + str(replace(path, rule="contrast"))

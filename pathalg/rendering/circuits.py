@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.graph.lower import Graph, lower
-from pathalg.graph.nodes import Head, Logits
+from pathalg.graph.nodes import Head, Logits, Source, Step
 from pathalg.paths.names import check
 from pathalg.paths.notation import parse
 from pathalg.rendering.flow import Flow, Link, flows
@@ -65,7 +65,7 @@ def group_names(graph: Graph, names: Any) -> dict[str, str]:
     if not isinstance(names, Mapping | None):
         raise PathalgError(f"names are {brief(names, 40)}: give {{'name movers': '9.6,9.9'}}, or pathalg.heads(model)")
     groups: dict[str, str] = {}
-    items = [item for stage in graph.stages for item in (*stage.sources, *stage.steps)]
+    items: list[Source | Step] = [item for stage in graph.stages for item in stage.sources + stage.steps]
     for group, members in (names or {}).items():
         listed = [members] if isinstance(members, str) or not isinstance(members, Iterable) else list(members)
         if not listed or not all(isinstance(member, str) and member.strip() for member in listed):

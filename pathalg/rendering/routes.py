@@ -3,13 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 Point = tuple[float, float]
 
 GRID, CLEARANCE, HALF_WIDTH, HALF_HEIGHT = 6, 41, 30, 20  # points
-CROWDING = 900  # the cost of sharing a channel, against that of squared sideways moves
+CROWDING, GRAZING = (
+    900,
+    40_000,
+)  # the costs of sharing a channel and of touching a node, against that of squared sideways moves
 
 
 class Router:
@@ -22,8 +26,7 @@ class Router:
             self.nodes[row].append(x)
         every = [x for row in self.nodes.values() for x in row] or [0.0]
         low, high = min(every) - 2 * CLEARANCE, max(every) + 2 * CLEARANCE
-        self.grid = np.arange(low, high, max(GRID, (high - low) / 250))
-        self.moves = (self.grid[:, None] - self.grid) ** 2
+        self.grid = np.arange(low, high, max(GRID, (high - low) / 160))
         self.costs = {
             row: np.where(np.abs(self.grid[:, None] - xs).min(1) < CLEARANCE, 1e9, 0.0)
             for row, xs in self.nodes.items()
@@ -51,15 +54,22 @@ class Router:
         """The cheapest way up, by dynamic programming."""
         if not rows:
             return []
-        total, came_from = (self.grid - start) ** 2 + self.costs[rows[0]], []
+        total, came_from = self._move(rows[0], self.grid, start) + self.costs[rows[0]], []
         for row in rows[1:]:
-            ways = total[:, None] + self.moves
+            before, after = self.grid[:, None], self.grid[None]
+            ways = total[:, None] + (self._move(row, after, before) + self._move(row - 1, before, after)) / 2
             came_from.append(ways.argmin(0))
             total = ways.min(0) + self.costs[row]
-        chosen = [int((total + 2 * (self.grid - end) ** 2).argmin())]
+        chosen = [int((total + 2 * self._move(rows[-1], self.grid, end)).argmin())]
         for step in reversed(came_from):
             chosen.insert(0, int(step[chosen[0]]))
         for row, channel in zip(rows, chosen, strict=True):
             self.costs[row][channel] += CROWDING
             self.costs[row][max(0, channel - 1) : channel + 2] += CROWDING / 8
         return self.grid[chosen].tolist()
+
+    def _move(self, row: int, channel: Any, other: Any) -> Any:
+        """The cost of running between a channel and a point a row away, with any node that it would graze."""
+        corner = channel + (other - channel) / 4
+        grazes = sum(np.abs(corner - x) < HALF_WIDTH for x in self.nodes[row])
+        return (other - channel) ** 2 + GRAZING * grazes

@@ -94,7 +94,14 @@ class Sweep(Result):
 
     def _table(self) -> Table:
         first = next(iter(self.patches.values()))
-        rows = sorted(self.records(), key=lambda row: -abs(row["effect"]))
+        rows = [
+            {
+                "sender": name,
+                "effect": p.effect,
+                "s.e.": None if p.standard_error is None else number(p.standard_error, ""),
+            }
+            for name, p in sorted(self.patches.items(), key=lambda pair: -abs(pair[1].effect))
+        ]
         below = [f"clean {number(first.clean)}, baseline {number(first.baseline)}"]
         return Table(first._heading(self.pattern), rows, below)
 

@@ -112,6 +112,8 @@ class Ranking(Result):
     def load(file: files.PathLike) -> Ranking:
         """A ranking that `save` or `rank --json` wrote. The model is not needed."""
         saved = files.read_object(file)
+        if "paths" not in saved:
+            raise PathalgError(f"{file} holds no ranking: save one with rank --save, or draw other results with --draw")
         try:
             if _get(saved, "schema", int) != SCHEMA:
                 raise PathalgError(f"it has format {brief(saved['schema'])}, and this pathalg reads {SCHEMA}")

@@ -52,7 +52,8 @@ class Printer:
     def _inside(self, expr: MatrixExpr, bracketed: type) -> list[str]:
         pieces = self.pieces(expr)
         if isinstance(expr, bracketed):
-            pieces[0] = "(" + pieces[0]
+            glued = 2 if pieces[0] == self.identity else 1  # so that no line ends with "(Id"
+            pieces[:glued] = ["(" + " ".join(pieces[:glued])]
             pieces[-1] += ")"
         return pieces
 
@@ -112,6 +113,6 @@ def aligned(rows: list[str]) -> str:
     """Rows as one display, for a document that uses amsmath. A long one may break across pages."""
     return (
         "\\begin{align*}\n"
-        + (" \\displaybreak[0]\\\\\n" if len(rows) > 24 else " \\\\\n").join(rows)
+        + (" \\displaybreak[0]\\\\\n" if len(rows) > 12 else " \\\\\n").join(rows)
         + "\n\\end{align*}"
     )
