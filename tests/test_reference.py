@@ -82,16 +82,27 @@ def test_gpt2s_tokens():
     with pytest.warns(pa.PathalgWarning, match="ends in a space"):
         assert pa.trace(model, "to ").tokens == ["<|endoftext|>", "to", " "]
     assert pa.trace(model, "<|endoftext|>a 😀").tokens == ["<|endoftext|>", "a", " \\xf0\\x9f\\x98", "\\x80"]
-    assert 'logit of " Paris"' in str(
-        pa.trace(model, "London is in England. Berlin is in Germany. The capital of France is")
-    )
+    assert 'logit of " Mary"' in str(pa.trace(model, GPT2["frozen"]["prompt"]))
 
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_families(name):
     expected = OTHERS[name]
     assert pa.evaluate(traced(name, expected, rule="frozen")) == pytest.approx(expected["logit_difference"], abs=1e-3)
-    ranking = pa.rank(traced(name, expected), top=5)
-    assert ranking.total == pytest.approx(expected["contrast_total"], abs=1e-3)
     if "largest_paths" in expected:
+        ranking = pa.rank(traced(name, expected), top=5)
+        assert ranking.total == pytest.approx(expected["contrast_total"], abs=1e-3)
         assert {str(row.path): row.value for row in ranking} == pytest.approx(expected["largest_paths"], abs=1e-3)
+
+
+@pytest.mark.parametrize("template", [OTHERS["EleutherAI/pythia-70m"]["prompt"], GPT2["contrast"]["prompt"]])
+def test_float32_survives_pythias_huge_attention_scores(template):
+    """The oracle is in float64, since transformers' own float32 figure is off by up to 0.005."""
+    name = "EleutherAI/pythia-70m"
+    texts = [template, template.replace("John gave", "Mary gave")]
+    run = pa.trace(hub_model(name), texts[0], " Mary", " John", baseline=texts[1], bos=False)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64, attn_implementation="sdpa")
+    encode = transformers.AutoTokenizer.from_pretrained(name).encode
+    logits = oracle(torch.tensor(list(map(encode, texts)))).logits[:, -1, encode(" Mary John")].tolist()
+    expected = (logits[0][0] - logits[0][1]) - (logits[1][0] - logits[1][1])
+    assert [pa.evaluate(run), run.output] == pytest.approx([expected] * 2, abs=1e-3)

@@ -33,7 +33,7 @@ class AttentionPass:
     layer: Attention[Tensor]
     projected: dict[str, Tensor]  # by port, [run, batch, pos, head, d_head]
     placed: dict[str, Tensor]  # the same after any Q or K norm and rotation
-    scores: Tensor  # [run, batch, head, query, key], before any cap and the mask
+    scores: Tensor  # [run, batch, head, query, key], before the mask and any cap; without one, less the last key's
     log_pattern: Tensor
     z: Tensor  # [run, batch, pos, head, d_head]
     branch: Tensor  # the output before any norm on it
@@ -82,8 +82,13 @@ def place(layer: Attention[Tensor], port: str, x: Tensor, places: Places) -> Ten
 
 
 def attend(layer: Attention[Tensor], qkv: dict[str, Tensor], hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Scores, the log of the pattern, and z."""
-    scores = torch.einsum("...qhd,...khd->...hqk", qkv["q"] * layer.scale, qkv["k"])
+    """Scores, the log of the pattern, and z.
+
+    Softmax ignores what all keys share, so it is taken out first unless a cap must see it. In Pythia it puts the
+    scores near 1e5, where float32 rounds them by 0.01. The last key is the one that is never padding.
+    """
+    keys = qkv["k"] if layer.cap is not None else qkv["k"] - qkv["k"][..., -1:, :, :]
+    scores = torch.einsum("...qhd,...khd->...hqk", qkv["q"] * layer.scale, keys)
     log_pattern = soft_cap(scores, layer.cap).masked_fill(hidden, -math.inf).log_softmax(-1)
     return scores, log_pattern, torch.einsum("...hqk,...khd->...qhd", log_pattern.exp(), qkv["v"])
 
