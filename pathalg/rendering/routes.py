@@ -10,10 +10,8 @@ import numpy as np
 Point = tuple[float, float]
 
 GRID, CLEARANCE, HALF_WIDTH, HALF_HEIGHT = 6, 41, 30, 20  # points
-CROWDING, GRAZING = (
-    900,
-    40_000,
-)  # the costs of sharing a channel and of touching a node, against that of squared sideways moves
+# The costs of sharing a channel and of touching a node, against that of squared sideways moves.
+CROWDING, GRAZING = 900, 40_000
 
 
 class Router:
@@ -54,13 +52,13 @@ class Router:
         """The cheapest way up, by dynamic programming."""
         if not rows:
             return []
-        total, came_from = self._move(rows[0], self.grid, start) + self.costs[rows[0]], []
+        total, came_from = self._move(rows[0], self.grid, start, HALF_HEIGHT) + self.costs[rows[0]], []
         for row in rows[1:]:
             before, after = self.grid[:, None], self.grid[None]
             ways = total[:, None] + (self._move(row, after, before) + self._move(row - 1, before, after)) / 2
             came_from.append(ways.argmin(0))
             total = ways.min(0) + self.costs[row]
-        chosen = [int((total + 2 * self._move(rows[-1], self.grid, end)).argmin())]
+        chosen = [int((total + 2 * self._move(rows[-1], self.grid, end, HALF_HEIGHT)).argmin())]
         for step in reversed(came_from):
             chosen.insert(0, int(step[chosen[0]]))
         for row, channel in zip(rows, chosen, strict=True):
@@ -68,8 +66,9 @@ class Router:
             self.costs[row][max(0, channel - 1) : channel + 2] += CROWDING / 8
         return self.grid[chosen].tolist()
 
-    def _move(self, row: int, channel: Any, other: Any) -> Any:
-        """The cost of running between a channel and a point a row away, with any node that it would graze."""
-        corner = channel + (other - channel) / 4
-        grazes = sum(np.abs(corner - x) < HALF_WIDTH for x in self.nodes[row])
+    def _move(self, row: int, channel: Any, other: Any, nearer: float = 0) -> Any:
+        """The cost of running between a channel and a point up to a row away, with any node that it would graze."""
+        corner = channel + (other - channel) * HALF_HEIGHT / (self.height - nearer)
+        low, high = np.minimum(channel, corner) - HALF_WIDTH, np.maximum(channel, corner) + HALF_WIDTH
+        grazes = sum((low < x) & (x < high) for x in self.nodes[row])
         return (other - channel) ** 2 + GRAZING * grazes
