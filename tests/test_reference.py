@@ -106,3 +106,10 @@ def test_float32_survives_pythias_huge_attention_scores(template):
     logits = oracle(torch.tensor(list(map(encode, texts)))).logits[:, -1, encode(" Mary John")].tolist()
     expected = (logits[0][0] - logits[0][1]) - (logits[1][0] - logits[1][1])
     assert [pa.evaluate(run), run.output] == pytest.approx([expected] * 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_either_processors_kernels_give_gpt2s_paths(slow, monkeypatch):
+    monkeypatch.setattr("pathalg.numeric.products._mkl_is_slow", lambda: slow)
+    values = [row.value for row in pa.rank(traced("gpt2", GPT2["contrast"]))]
+    assert values == pytest.approx([row["value"] for row in GPT2["contrast"]["paths"]], abs=1e-3)

@@ -21,17 +21,23 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
         size = MAX_CONVERTED // len(weight) + 1
         first, *others = zip(x.split(size, -1), weight.split(size, 1), strict=True)
         return sum((times(a, part.to(x)) for a, part in others), times(first[0], first[1].to(x)))
-    # torch's default on x86 is MKL, which runs at half speed on AMD processors. oneDNN does not, but
-    # it is very slow on a matrix with gaps.
+    # oneDNN is very slow on a matrix with gaps.
     plain = x.dtype == torch.float32 and x.is_cpu and not x.requires_grad and x.numel()
     dense = weight.numel() >= LEAST_FOR_ONEDNN and (weight.is_contiguous() or weight.T.is_contiguous())
-    if plain and dense and torch.backends.mkldnn.enabled and (product := _onednn()):
+    if plain and dense and torch.backends.mkldnn.enabled and _mkl_is_slow() and (product := _onednn()):
         return product(x.reshape(-1, x.shape[-1]).contiguous(), weight, None, "none", [], "").view(*x.shape[:-1], -1)
     return F.linear(x, weight)
 
 
 def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
     return times(x, layer.weight) if layer.bias is None else times(x, layer.weight).add_(layer.bias.to(x))
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """MKL, torch's default on x86, runs at half oneDNN's speed on AMD processors, and is the faster on Intel's."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.backends.mkl.is_available() and "Intel" not in capabilities.get("cpu_name", "")
 
 
 @cache
@@ -43,4 +49,4 @@ def _onednn() -> Any:
         right = all(torch.equal(product(x, w, None, "none", [], ""), x @ w.T) for w in (weight, weight.T))
     except (AttributeError, RuntimeError):
         return None
-    return product if right and torch.backends.mkl.is_available() else None
+    return product if right else None
