@@ -36,7 +36,7 @@ def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
 @cache
 def _mkl_is_slow() -> bool:
     """MKL, torch's default on x86, runs at half oneDNN's speed on AMD processors, and is the faster on Intel's."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkl.is_available() and "Intel" not in capabilities.get("cpu_name", "")
 
 
