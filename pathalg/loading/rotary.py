@@ -12,7 +12,7 @@ def rope_settings(config: Settings, **defaults: object) -> Settings:
     top = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     original = config.get("original_max_position_embeddings")
     stated = {**given.fields, **({"original_max_position_embeddings": original} if original else {})}
-    return Settings({**defaults, **top, **stated}, config.name, config.refusals)
+    return config.over({**defaults, **top, **stated})
 
 
 def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> Rotary:

@@ -32,9 +32,13 @@ class Settings:
         self.fields, self.name = fields, name
         self.refusals = [] if refusals is None else refusals
 
+    def over(self, fields: Mapping[str, Any]) -> "Settings":
+        """Other fields of the same model, sharing its refusals."""
+        return Settings(fields, self.name, self.refusals)
+
     def with_defaults(self, **defaults: object) -> "Settings":
         """Defaults for missing fields only: a null stays null."""
-        return Settings({**defaults, **self.fields}, self.name, self.refusals)
+        return self.over({**defaults, **self.fields})
 
     def get(self, key: str, default: object = None) -> Any:
         value = self.fields.get(key)
@@ -48,6 +52,12 @@ class Settings:
 
     def heads(self, key: str, default: int | None = None) -> int:
         return self.size(key, default, 1, MAX_HEADS)
+
+    def shared_heads(self, key: str, n_heads: int) -> int:
+        n_shared = self.heads(key, n_heads)
+        if n_heads % n_shared:
+            raise self.error(f"{n_heads} query heads do not divide among {n_shared} key and value heads")
+        return n_shared
 
     def d_head(self, d_model: int, n_heads: int) -> int:
         if d_model % n_heads:
@@ -76,7 +86,7 @@ class Settings:
     def section(self, key: str) -> "Settings":
         if not isinstance(self.get(key, {}), Mapping):
             raise self.error(f"{key} is {brief(self.get(key))}, and should be an object")
-        return Settings(self.get(key, {}), self.name, self.refusals)
+        return self.over(self.get(key, {}))
 
     def option(self, key: str, default: object, options: Mapping[Any, Any], what: str) -> Any:
         value = self.get(key, default)
@@ -95,7 +105,7 @@ class Settings:
             if not isinstance(kinds, list | tuple) or len(kinds) != len(sliding):
                 raise self.error(f"{key} should have one entry for each of {len(sliding)} layers")
             names = {"full_attention": False, "sliding_attention": True, "global": False, "local": True}
-            sliding = [Settings({key: k}, self.name, self.refusals).option(key, "", names, "layer kind") for k in kinds]
+            sliding = [self.over({key: k}).option(key, "", names, "layer kind") for k in kinds]
         if any(sliding) and window is None:
             raise self.error("some layers slide, but no window is given")
         return [window if slides else None for slides in sliding]

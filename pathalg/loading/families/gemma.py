@@ -64,14 +64,11 @@ def read_gemma3_text(config: Settings) -> Blueprint:
     config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, final_logit_softcapping=None)
     config.refuse("attention in both directions", config.flag("use_bidirectional_attention"))
     unturned = {"rope_parameters": None, "rope_scaling": None, "attn_logit_softcapping": None}
-    plain = Settings({**config.fields, **unturned}, config.name, config.refusals)
+    plain = config.over({**config.fields, **unturned})
     plan = with_head_norms(config, read_gemma2(plain, config.size("sliding_window_pattern", 6)), _gain)
     by_kind = config.section("rope_parameters")
-    full = Settings(
-        {**by_kind.section("full_attention").fields, **config.section("rope_scaling").fields},
-        config.name,
-        config.refusals,
-    ).with_defaults(rope_theta=config.get("rope_theta", 1e6))
+    stated = {**by_kind.section("full_attention").fields, **config.section("rope_scaling").fields}
+    full = config.over(stated).with_defaults(rope_theta=config.get("rope_theta", 1e6))
     local = by_kind.section("sliding_attention").with_defaults(rope_theta=config.get("rope_local_base_freq", 1e4))
     n_ctx = plan.network.n_ctx
     return each_attention(plan, lambda _, a: replace(a, rotary=rotary(local if a.window else full, a.d_head, n_ctx)))

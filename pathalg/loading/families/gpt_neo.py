@@ -15,7 +15,7 @@ def read(config: Settings) -> Blueprint:
         kinds = [kind for names, times in runs for _ in range(min(times, len(indices) + 1)) for kind in names]
     except (TypeError, ValueError):
         raise config.error('attention_types should be like [[["global", "local"], 12]]') from None
-    listed = Settings({"attention_types": kinds}, config.name, config.refusals)
+    listed = config.over({"attention_types": kinds})
     windows = listed.windows("attention_types", [False] * len(indices), config.size("window_size", 256))
 
     def layer(i: int) -> Layer[Param]:

@@ -13,7 +13,7 @@ def read(config: Settings) -> Blueprint:
     eps, bias = config.number("layer_norm_eps", 1e-5), config.flag("attention_bias", True)
     old_names = {"rope_theta": config.get("rotary_emb_base"), "partial_rotary_factor": config.get("rotary_pct")}
     renamed = {**config.fields, **{key: value for key, value in old_names.items() if value is not None}}
-    rope = rope_settings(Settings(renamed, config.name, config.refusals), partial_rotary_factor=0.25)
+    rope = rope_settings(config.over(renamed), partial_rotary_factor=0.25)
     turn = rotary(rope, d_head, n_ctx, partial=True)
 
     def third(j: int) -> View:

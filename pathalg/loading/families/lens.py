@@ -23,13 +23,11 @@ def read(config: Settings) -> Blueprint:
     d, indices = config.size("d_model"), config.layers("n_layers")
     d_head, d_vocab, n_ctx = config.size("d_head", most=MAX_D_HEAD), config.size("d_vocab"), config.size("n_ctx")
     n_heads = d // d_head if config.get("n_heads", -1) == -1 else config.heads("n_heads")
-    n_shared, biases = config.heads("n_key_value_heads", n_heads), config.flag("biases", True)
+    n_shared, biases = config.shared_heads("n_key_value_heads", n_heads), config.flag("biases", True)
     for key, what in _UNSUPPORTED.items():
         config.refuse(f"{what} in a TransformerLens checkpoint", config.flag(key))
     config.refuse("attention in both directions", config.get("attention_dir", "causal") != "causal")
     config.refuse("an output vocabulary of its own", config.get("d_vocab_out", -1) not in (-1, d_vocab))
-    if n_heads % n_shared:
-        raise config.error(f"{n_heads} query heads do not divide among {n_shared} key and value heads")
 
     norms = {"LN": "LN", "LNPre": "LNPre", "RMS": "RMS", "RMSPre": "RMSPre", None: ""}
     spelt = config.with_defaults(normalization_type=config.fields.get("normalization", "LN"))

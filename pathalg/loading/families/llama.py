@@ -17,10 +17,8 @@ def stack(config: Settings, bos: int | None, biased: str, activation: str, gain:
     """`biased` has a letter for each of q, k, v, o and the MLP (m) that has a bias."""
     d, n_heads = config.size("hidden_size", 4096), config.heads("num_attention_heads", 32)
     d_head = config.size("head_dim", d // n_heads, most=MAX_D_HEAD)
-    d_mlp, n_shared = config.size("intermediate_size"), config.heads("num_key_value_heads", n_heads)
+    d_mlp, n_shared = config.size("intermediate_size"), config.shared_heads("num_key_value_heads", n_heads)
     d_vocab, n_ctx = config.size("vocab_size"), config.size("max_position_embeddings", most=2**40)
-    if n_heads % n_shared:
-        raise config.error(f"{n_heads} query heads do not divide among {n_shared} key and value heads")
     turn = rotary(rope_settings(config), d_head, n_ctx)
 
     def layer(i: int) -> Layer[Param]:
