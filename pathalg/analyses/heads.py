@@ -18,7 +18,7 @@ from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
 
 SEQUENCES, PERIOD = 8, 50
-LOOKS = {"previous_token": "previous token", "duplicate_token": "duplicate token", "induction": "induction"}
+LOOKS = ("previous_token", "duplicate_token", "induction")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,6 +16,7 @@ from pathalg.loading.questions import Reader
 from pathalg.numeric.forward import logits, per_head, place
 from pathalg.numeric.norm import normalise
 from pathalg.numeric.products import affine
+from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import quoted, unbroken
@@ -170,7 +171,7 @@ def trigrams(
     if bugs and counts is None:
         raise PathalgError(f"bugs are found against corpus counts, and {shape.name} has none: try one-layer")
     every = [Head(layer, h) for layer in range(shape.n_layers) for h in range(shape.n_heads)]
-    heads = every if head is None else [weights.one_head(head)]
+    heads = every if head is None else [parse_one_head(head, shape)]
     sources = torch.arange(size) if source is None else torch.tensor([_single(weights, source)])
     if len(heads) > 1 and len(heads) * len(sources) * size > MAX_ENTRIES:
         raise PathalgError(f"all of {shape.name}'s tables are too large to scan: name a head, or a source (--source)")

@@ -19,7 +19,7 @@ from pathalg.numeric.run import Run
 from pathalg.numeric.search import Found, Search
 from pathalg.numeric.sweeps import ByOrder, carry
 from pathalg.numeric.wiring import Binding, Wiring
-from pathalg.paths.names import parse_heads
+from pathalg.paths.names import parse_one_head
 from pathalg.paths.pathset import expand
 from pathalg.results.table import Record, Result, Table
 from pathalg.symbolic.printers import LATEX, TEXT
@@ -82,9 +82,7 @@ def scores(
     scores highest). Without one, the first terms of each of the paper's four families."""
     model = load(model)
     whole("top", top, 1, MAX_TOP)
-    one, *others = parse_heads(head, model._shape)
-    if others:
-        raise PathalgError("a virtual head has no queries and keys of its own: name one head")
+    one = parse_one_head(head, model._shape)
     graph = below(model._shape, one)
     direct: list[list[Side]] = [[*expand(graph, "order 0"), *extras(model._shape, port)] for port in "qk"]
     through = expand(graph, f"order 1-{max(1, one.layer)}")

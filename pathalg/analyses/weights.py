@@ -16,7 +16,7 @@ from pathalg.loading.model import load
 from pathalg.numeric.forward import head_readers, head_writers
 from pathalg.numeric.norm import centred
 from pathalg.numeric.places import Places
-from pathalg.paths.names import parse_heads, parse_path, single_names
+from pathalg.paths.names import parse_heads, parse_one_head, parse_path, single_names
 
 FOLDING = (
     "Norm gains are folded into readers, LayerNorm's centring into the weights, and W_U is centred over the vocabulary."
@@ -92,12 +92,6 @@ class Weights:
     def qk(self, head: Head) -> FactoredMatrix:
         return FactoredMatrix(self.readers(head.layer, "q")[head.index], self.readers(head.layer, "k")[head.index].T)
 
-    def one_head(self, text: str) -> Head:
-        heads = parse_heads(text, self.model._shape)
-        if len(heads) > 1:
-            raise PathalgError("a virtual head has no queries and keys of its own: name one head")
-        return heads[0]
-
 
 def matrix(
     model: Any,
@@ -121,7 +115,8 @@ def matrix(
     if writer is not None and reader is not None:
         found, name = _virtual(weights, writer, reader), f"virtual weight from {writer} to {reader}"
     elif qk is not None:
-        found, name = weights.W_E @ weights.qk(weights.one_head(qk)) @ weights.W_E.T, f"QK circuit of {qk}"
+        head = parse_one_head(qk, weights.model._shape)
+        found, name = weights.W_E @ weights.qk(head) @ weights.W_E.T, f"QK circuit of {qk}"
     elif ov is not None:
         found = weights.W_E @ weights.ov(parse_heads(ov, weights.model._shape)) @ weights.W_U
         name = f"OV circuit of {ov}"

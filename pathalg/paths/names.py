@@ -78,6 +78,13 @@ def parse_heads(text: str, shape: Shape) -> tuple[Head, ...]:
     return tuple(heads)
 
 
+def parse_one_head(text: str, shape: Shape) -> Head:
+    head, *others = parse_heads(text, shape)
+    if others:
+        raise PathalgError("a virtual head has no queries and keys of its own: name one head")
+    return head
+
+
 def parse_path(text: str, graph: Graph) -> Path:
     """One whole path, as it prints."""
     names = single_names(text, graph)

@@ -40,6 +40,7 @@ SETTINGS: dict[Any, Any] = {
 }
 WIDTH, MAX_BARS, MAX_PANELS, MAX_TICKS = 4.8, 200, 200, 64
 SIGNED = LinearSegmentedColormap.from_list("signed", [NEGATIVE, "white", POSITIVE])
+UNSIGNED = LinearSegmentedColormap.from_list("unsigned", ["white", POSITIVE])
 
 
 def waterfall(ranking: Ranking) -> Figure:
@@ -133,7 +134,7 @@ def attention(result: Attention) -> Figure:
     count = len(result.tokens)
     side = min(10, max(WIDTH, 1.6 + 0.15 * count))
     figure, axes = _figure(side * 0.88, result._title(), side)
-    image = axes.imshow(result.pattern.numpy(), cmap=LinearSegmentedColormap.from_list("", ["white", POSITIVE]), vmin=0)
+    image = axes.imshow(result.pattern.numpy(), cmap=UNSIGNED, vmin=0)
     ticks = range(0, count, math.ceil(count / MAX_TICKS))
     labels = [_safe(result.tokens[i][:20]) for i in ticks]
     axes.set_xticks(ticks, labels, rotation=90)
@@ -166,8 +167,7 @@ def head_scatter(result: Heads) -> Figure:
     for line in (axes.axhline, axes.axvline):
         line(0, color=FAINT, linewidth=1, zorder=0)
     x, y, strength = ([head[key] for head in heads] for key in ("induction_qk", "copying", "induction"))
-    colours = LinearSegmentedColormap.from_list("", ["white", POSITIVE])
-    points = axes.scatter(x, y, c=strength, cmap=colours, vmin=0, vmax=1, edgecolors=MUTED, linewidths=0.6, s=42)
+    points = axes.scatter(x, y, c=strength, cmap=UNSIGNED, vmin=0, vmax=1, edgecolors=MUTED, linewidths=0.6, s=42)
     axes.set(xlim=(-1.1, 1.35), ylim=(-1.1, 1.1), xlabel="QK term through the previous-token head, Σλ / Σ|λ|")
     axes.set(ylabel="OV circuit, Σλ / Σ|λ|", xticks=[-1, -0.5, 0, 0.5, 1])
     named = sorted(heads, key=lambda head: -head["induction"])[:8]

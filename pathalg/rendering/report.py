@@ -76,9 +76,10 @@ def report(
             "thick": flow.THICKEST,
         },
     }
+    table = ranking._table()
     parts = {
         "title": html.escape(visible(question.model)),
-        "about": html.escape(wrapped([*ranking._table().above, *ranking._table().below])),
+        "about": html.escape(wrapped([*table.above, *table.below])),
         "diagram": svg[svg.index("<svg") :],
         "data": json.dumps(data).replace("<", "\\u003c"),
         "script": (resources("pathalg.rendering") / "report.js").read_text("utf-8"),

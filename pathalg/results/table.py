@@ -53,7 +53,7 @@ class Table:
         def cell(value: object) -> str:
             if value is None or isinstance(value, float):
                 return "" if value is None else number(value)
-            return "\xa0".join(map(visible, str(value).split("\xa0")))
+            return _visible(str(value))
 
         columns = self._columns()
         return [[cell(row[column]) for column in columns] for row in self.rows]
@@ -74,10 +74,14 @@ class Table:
         return "\n".join(line.rstrip() for line in page.getvalue().replace(UNBROKEN, " ").splitlines())
 
 
+def _visible(line: str) -> str:
+    """As `visible`, but no-break spaces stay."""
+    return "\xa0".join(map(visible, line.split("\xa0")))
+
+
 def wrapped(lines: Sequence[str]) -> str:
     """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
-    safe = ("\xa0".join(map(visible, line.split("\xa0"))) for line in lines)
-    folded = (textwrap.fill(line, WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in safe)
+    folded = (textwrap.fill(_visible(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
     return "\n".join(folded).replace("\xa0", " ")
 
 
