@@ -110,9 +110,7 @@ if __name__ == "__main__":
     names = sys.argv[1:] or list(ROWS)
     if len(names) == 1:
         print(f"| {names[0]} | {ROWS[names[0]]()} |")
-    for name in names if len(names) > 1 else ():
-        print(
-            subprocess.run([sys.executable, __file__, name], check=True, capture_output=True, text=True).stdout,
-            end="",
-            flush=True,
-        )
+    else:
+        for name in names:
+            row = subprocess.run([sys.executable, __file__, name], check=True, capture_output=True, text=True)
+            print(row.stdout, end="", flush=True)

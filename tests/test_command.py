@@ -171,16 +171,13 @@ ROWS = "prompt,baseline,target\nA B C A,D B C A,B\nE F G H E,A F G H E,F\nA C A,
 def test_two_ranks_give_one_processs_result(cli, arguments):
     Path("a.csv").write_text(ROWS)
     command = [arguments[0], "induction", *arguments[1:], "--data", "a.csv", "--json", "--dtype", "float64"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     torchrun = [
         sys.executable,
         "-m",
         "torch.distributed.run",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={free_port()}",
     ]
     done = subprocess.run([*torchrun, "-m", "pathalg", *command], capture_output=True, text=True, env=loopback())
     assert done.returncode == 0, done.stderr
@@ -191,20 +188,19 @@ def test_two_ranks_give_one_processs_result(cli, arguments):
     assert rounded(done.stdout) == rounded(cli(*command)[1])
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
 def loopback(**more):
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **more}
 
 
 def test_when_a_rank_dies_there_is_a_message_and_no_result(tmp_path):
     (tmp_path / "a.csv").write_text(ROWS)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(probe.getsockname()[1]),
-            "WORLD_SIZE": "2",
-            "TORCHELASTIC_RUN_ID": "1",
-        }
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1"}
     dying = (
         "import os, torch.distributed as d; d.init_process_group('gloo'); d.all_gather_object([0, 0], []); os._exit(1)"
     )
