@@ -6,6 +6,7 @@ import transformers
 from conftest import hub_model, reference
 
 import pathalg as pa
+from pathalg.numeric.products import _mkl_is_slow
 
 GPT2, OTHERS = reference("gpt2.json"), reference("other-models.json")
 pytestmark = pytest.mark.xdist_group("hub")
@@ -106,6 +107,17 @@ def test_float32_survives_pythias_huge_attention_scores(template):
     logits = oracle(torch.tensor(list(map(encode, texts)))).logits[:, -1, encode(" Mary John")].tolist()
     expected = (logits[0][0] - logits[0][1]) - (logits[1][0] - logits[1][1])
     assert [pa.evaluate(run), run.output] == pytest.approx([expected] * 2, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "vectors", "slow"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
+)
+def test_mkl_is_left_only_on_amd_processors_with_avx512(name, vectors, slow, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    assert _mkl_is_slow.__wrapped__() == slow
 
 
 @pytest.mark.parametrize("slow", [False, True])

@@ -35,9 +35,10 @@ def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
 
 @cache
 def _mkl_is_slow() -> bool:
-    """MKL, torch's default on x86, runs at half oneDNN's speed on AMD processors, and is the faster on Intel's."""
+    """MKL, torch's default on x86, is the faster on Intel's processors and on those without AVX-512."""
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.mkl.is_available() and "Intel" not in capabilities.get("cpu_name", "")
+    intel = "Intel" in capabilities.get("cpu_name", "")
+    return torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not intel
 
 
 @cache
