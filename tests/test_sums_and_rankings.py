@@ -251,7 +251,7 @@ def test_the_threshold_falls_when_many_spare_paths_lie_just_under_it(monkeypatch
         return search.Found(dict.fromkeys(range(6), largest), threshold, searcher.floor, True, False)
 
     monkeypatch.setattr(searcher, "above", above)
-    assert searcher.largest(1).threshold == largest
+    assert Sketch.near * searcher.largest(1).threshold <= largest < tried[0]
 
 
 @pytest.mark.parametrize("kind", ["alike", "unlike the first batch", "one outlier"])

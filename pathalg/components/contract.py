@@ -217,7 +217,7 @@ def where_nonzero(g: Tensor, width: int, function: Callable[[Tensor, Tensor], Te
     `function` gets those vectors, and their indices into the flattened [batch, pos].
     """
     flat = g.flatten(0, 2)
-    used = torch.linalg.vector_norm(flat, 1, -1).nonzero()[:, 0]
+    used = (flat.amax(-1).bool() | flat.amin(-1).bool()).nonzero()[:, 0]  # several times faster than `any`
     places = used % (g.shape[1] * g.shape[2])
     if len(used) == len(flat) <= VECTORS_AT_ONCE:
         return function(flat, places).reshape(*g.shape[:3], width)

@@ -57,11 +57,11 @@ class NormMap:
         return replace(held_fixed, mean=mean, pull=mean * (2 / x.shape[-1] / sigma.prod(0) / sigma.sum(0)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self._symmetric_part(centred(x) if self.centre else x)
+        x = self._symmetric_part(centred(x), own=True) if self.centre else self._symmetric_part(x)
         return x if self.gain is None else x.mul_(self.gain)
 
     def back(self, g: Tensor) -> Tensor:
-        g = self._symmetric_part(g if self.gain is None else g * self.gain)
+        g = self._symmetric_part(g) if self.gain is None else self._symmetric_part(g * self.gain, own=True)
         return g.sub_(g.mean(-1, keepdim=True)) if self.centre else g
 
     def affine(self, x: Tensor) -> Tensor:
@@ -73,10 +73,12 @@ class NormMap:
         scale, mean, pull = (None if t is None else t[..., heads, :] for t in (self.scale, self.mean, self.pull))
         return replace(self, scale=scale, mean=mean, pull=pull)
 
-    def _symmetric_part(self, x: Tensor) -> Tensor:
-        """The result is a new tensor whenever there is a norm, so its gain and centring can be applied in place."""
+    def _symmetric_part(self, x: Tensor, own: bool = False) -> Tensor:
+        """The result is a new tensor whenever there is a norm, so its gain and centring can be applied in place.
+        `own` says that x is new already, and may be overwritten."""
         if self.scale is None:
             return x
         if self.mean is None or self.pull is None:
             return x * self.scale
-        return (x * self.scale).addcmul_(self.mean, torch.linalg.vecdot(x, self.pull)[..., None], value=-1)
+        along = torch.linalg.vecdot(x, self.pull)[..., None]
+        return (x.mul_(self.scale) if own else x * self.scale).addcmul_(self.mean, along, value=-1)

@@ -151,7 +151,7 @@ class _Written(Vectors):
     def __init__(self, keep: Callable[[Block, Tensor], None]) -> None:
         self.keep = keep
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor) -> None:
+    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
         self.keep(block, z[0, 0])
 
 

@@ -82,7 +82,7 @@ class _LastSteps(Vectors):
     def __init__(self, transitions: Transitions, chain: dict[int, int], keep: Callable[..., None]) -> None:
         self.transitions, self.chain, self.keep = transitions, chain, keep
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor) -> None:
+    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
         if n in self.chain:
             (index,) = (index for owner, index in self.transitions.tables[n].blocks if owner is block)
             mine, gz = z[states == self.chain[n]].sum((0, 1)), block.write_back(self.transitions.batch.covector[None])

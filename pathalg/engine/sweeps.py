@@ -26,8 +26,8 @@ class Vectors:
         """z [state, rows, batch, pos, unit, d] is the port's output on the given states below."""
         return z
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor) -> None:
-        """z is what the given states of stage n are about to write."""
+    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+        """The given states of stage n have written z, which adds `out` to their streams."""
 
     def arrived(self, streams: Tensor) -> None:
         """Called once for each stage, with [state, rows, batch, pos, d_model]."""
@@ -80,8 +80,9 @@ def _last_streams(transitions: Transitions, vectors: Vectors) -> Tensor:
             writers = live_by_state.any(1).nonzero()[:, 0]  # the states that take some step of this block
             if len(writers):
                 z = _steps(block, index[:, writers], below, transitions.classes, vectors)
-                vectors.written(n, block, writers, z)
-                streams.index_add_(0, writers, block.write(z.flatten(0, 1)).unflatten(0, z.shape[:2]))
+                out = block.write(z.flatten(0, 1)).unflatten(0, z.shape[:2])
+                vectors.written(n, block, writers, z, out)
+                streams.index_add_(0, writers, out)
         vectors.arrived(streams)
         return streams
 

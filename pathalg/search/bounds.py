@@ -13,18 +13,21 @@ from torch import Tensor
 from pathalg.components.contract import Block
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions, needed
+from pathalg.paths.lattice import DEAD
 
 MAX_PRODUCTS = 2**23  # held at once
 
 
 class Bounds(ABC):
     margin: float  # a suffix is kept while its bound is at least this share of the threshold
+    near = 1.0  # a search need not be repeated if its k-th path is at least this share of the threshold
     trims = False  # `trimmed` may change a suffix, so that the search's values are only close
 
     def __init__(self, transitions: Transitions, labels: Labels) -> None:
         self.transitions, self.batch, self.labels = transitions, transitions.batch, labels
         self.streams: list[dict[int, Tensor]] = []  # arranged rows, by stage and state
         self.outputs: dict[tuple[Block, str], dict[int, Tensor]] = {}  # the same for z, by the state below
+        self.wholes: dict[Block, dict[int, Tensor]] = {}  # and for all that a block writes, by the state above
 
     @property
     @abstractmethod
@@ -37,7 +40,11 @@ class Bounds(ABC):
 
     def of_suffixes(self, n: int, states: Tensor, g: Tensor) -> Tensor:
         """[n]: for covectors on the stream after stage n."""
-        return self._measure(self.streams[n], self._arrange(g[..., None, :]), states[:, None, None]).amax((1, 2))
+        return self._of_stream(self.streams[n], states, g)
+
+    def of_block(self, block: Block, states: Tensor, g: Tensor) -> Tensor:
+        """[n]: for all ways to extend each suffix by a step of the block, which costs far less than `of_children`."""
+        return self._of_stream(self.wholes[block], states, g) if block in self.wholes else unbounded(states, g)
 
     def of_children(self, n: int, block: Block, below: Tensor, gz: Tensor) -> Tensor:
         """[port, n, label, unit]: for each way to extend each suffix, before any is built."""
@@ -58,6 +65,9 @@ class Bounds(ABC):
         summed = x.new_zeros(len(x), len(self.labels.names), *x.shape[2:])
         return summed.index_add_(1, self.labels.index.flatten(), x)
 
+    def _of_stream(self, rows: dict[int, Tensor], states: Tensor, g: Tensor) -> Tensor:
+        return self._measure(rows, self._arrange(g[..., None, :]), states[:, None, None]).amax((1, 2))
+
     def _arrange(self, x: Tensor) -> Tensor:
         """[n, batch, pos, unit, d] -> [unit, slot, n, d], or with one slot and all of them in d."""
         if self.by_slot:
@@ -68,9 +78,14 @@ class Bounds(ABC):
         """[n, label, unit]: each arranged covector against the rows of the state that `states` names for it."""
         sizes = g.new_zeros(g.shape[2], len(self.labels.names), g.shape[0])
         several = len(rows) > 1  # with one state, it is quicker to multiply all suffixes than to choose some
-        for state in needed(states)[0].tolist() if several else rows:
+        for state in rows.keys() & needed(states)[0].tolist() if several else rows:
             here, own = states == state, rows[state]
             some = here.flatten(1).any(1).nonzero()[:, 0] if several else slice(None)
             parts = g[:, :, some].split(max(1, MAX_PRODUCTS // own[..., 0].numel()), 2)
             sizes[some] += torch.cat([self.size(part @ own.mT) for part in parts], 2).transpose(0, 2) * here[some]
         return sizes / self.batch.n_rows  # values are means over rows
+
+
+def unbounded(states: Tensor, like: Tensor) -> Tensor:
+    """A bound that passes any threshold, for every state but DEAD."""
+    return (states != DEAD).to(like) * (torch.finfo(like.dtype).max / 4)

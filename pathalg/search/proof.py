@@ -12,7 +12,7 @@ from pathalg.engine.transitions import Transitions, needed, route, skipped
 from pathalg.errors import PathalgError
 from pathalg.paths.lattice import DEAD, State, sweep
 from pathalg.progress import counter
-from pathalg.search.bounds import Bounds
+from pathalg.search.bounds import Bounds, unbounded
 
 GRAM_BLOCK = 256  # columns; a Gram matrix is symmetric, so only the blocks on and below its diagonal are multiplied
 # The last stages have so few suffixes that it is cheaper to follow them all than to bound them, in a wide model.
@@ -38,10 +38,10 @@ class Proof(Bounds):
             sweep(transitions.lattice, self._stage, like.new_zeros(0, *shape, shape[-1]), self.bounded)
 
     def of_suffixes(self, n: int, states: Tensor, g: Tensor) -> Tensor:
-        return super().of_suffixes(n, states, g) if n < self.bounded else _unbounded(states, g)
+        return super().of_suffixes(n, states, g) if n < self.bounded else unbounded(states, g)
 
     def of_children(self, n: int, block: Block, below: Tensor, gz: Tensor) -> Tensor:
-        return super().of_children(n, block, below, gz) if n < self.bounded else _unbounded(below, gz)
+        return super().of_children(n, block, below, gz) if n < self.bounded else unbounded(below, gz)
 
     def _stages_to_bound(self) -> int:
         stages, suffixes = self.transitions.top, 1
@@ -110,11 +110,6 @@ class Proof(Bounds):
                 moment, weight_sum = moment / weight, weight_sum + weight
             total = total + moment
         return _factor(total if self.slots_apart else total * weight_sum)
-
-
-def _unbounded(states: Tensor, like: Tensor) -> Tensor:
-    """A bound that passes any threshold, for every state but DEAD."""
-    return (states != DEAD).to(like) * (torch.finfo(like.dtype).max / 4)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -7,8 +7,9 @@ A source finishes it as a path. A step or the skip extends it, if the bound on t
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -51,26 +52,45 @@ class Suffixes:
         return Suffixes(*(torch.cat([getattr(p, name) for p in parts]) for name in ("g", "states", "choices")))
 
 
-@dataclass(frozen=True)
-class Extensions:
-    """Every way to extend some suffixes by a step of one block. The last two are [port, unit, n, label]."""
+@dataclass
+class Ways:
+    """Some ways on from suffixes at one stage, with a bound for each. A later pass may take more of them."""
+
+    live: Suffixes
+    bounds: Tensor
+    taken_above: float = field(default=math.inf, kw_only=True)  # ways whose bounds reach this have been followed
+
+
+@dataclass
+class Entries(Ways):
+    """Into a block, by any of its steps. Most suffixes go no further, so their steps are never bounded one by one."""
 
     block: Block
     first: int  # the number of the block's first step in its stage
+    table: Tensor  # [port, state, label, unit]: the state below
+
+
+@dataclass
+class Steps(Ways):
+    """By each step of a block. `bounds` and `below` are [port, unit, n, label]."""
+
+    entered: Entries
     gz: Tensor  # [n, batch, pos, unit, d]
     below: Tensor  # the state that each way leads to
-    bounds: Tensor
 
 
 @dataclass
 class Frontier:
-    """Suffixes at one stage, with the bound of every way on from them. A later pass may take more of those."""
+    """The ways on from one stage."""
 
-    live: Suffixes
-    skips: Tensor  # [n]: the state below
-    skip_bounds: Tensor
-    steps: list[Extensions]
-    taken_above: float = math.inf  # ways whose bounds reach this have been followed
+    skips: list[Ways] = field(default_factory=list)  # past it: `live` has the states below
+    entries: list[Entries] = field(default_factory=list)
+    steps: list[Steps] = field(default_factory=list)
+
+    def extend(self, other: Frontier) -> None:
+        self.skips += other.skips
+        self.entries += other.entries
+        self.steps += other.steps
 
 
 @dataclass(frozen=True)
@@ -100,7 +120,7 @@ class Search:
         classes = self.transitions.classes.expand_as(present)[present]
         self.class_of_label = choices.new_zeros(self.n_labels).scatter_(0, self.labels.index[present], classes)
         self.k: int | None = None
-        self.frontiers: list[list[Frontier]] | None = None  # by stage, while they fit
+        self.frontiers: dict[int, Frontier] | None = None  # by stage, while they fit
         skips = self.transitions.tables[-1].skips.expand(len(roots))
         self.size = float(bounds.of_suffixes(self.top - 1, skips, roots).max())  # bounds every path
         info = torch.finfo(roots.dtype)
@@ -118,7 +138,7 @@ class Search:
                 sizes = [abs(value) for value in found.values.values()]
                 kth = sizes[k - 1] if len(sizes) >= k else 0.0
                 # Several roots can meet one path, so a pass may raise its threshold with fewer than k that differ.
-                enough = kth >= threshold or found.threshold > threshold
+                enough = kth >= self.bounds.near * threshold or found.threshold > threshold
                 if enough or threshold <= self.floor or not found.complete:
                     return found
                 threshold = max(kth, self._next_threshold(threshold, sizes, k))
@@ -146,7 +166,8 @@ class Search:
             self._start_afresh()
         self.missed = self.roots.g.new_zeros(())  # the highest threshold at which something was dropped
         # The frontiers of earlier passes, by stage, until this one reaches them.
-        self.waiting = [list(frontiers) for frontiers in self.frontiers or ()] if resumed else []
+        self.waiting = self.frontiers or {}
+        self.frontiers = None if self.frontiers is None else defaultdict(Frontier)
         with counter("searching", self.top + 1) as self.advance:
             self._descend(self.top, [] if resumed else [self.roots], self.capacity)
         order = self.values.abs().argsort(descending=True, stable=True)
@@ -158,7 +179,7 @@ class Search:
     def _start_afresh(self) -> None:
         # Only `largest` comes back with a lower threshold, and what was trimmed for one would not do for that.
         resumable = self.k is not None and not self.bounds.trims
-        self.frontiers = [[] for _ in range(self.top + 1)] if resumable else None
+        self.frontiers = {} if resumable else None
         self.kept = 0  # suffixes, in the frontiers
         self.values = self.roots.g.new_zeros(0)  # of the paths met
         self.choices = self.roots.choices.new_zeros(0, self.top + 2)  # theirs, with the source's stage last
@@ -184,73 +205,76 @@ class Search:
         """Suffixes that do not fit together go down one chunk after another, each smaller than its parent."""
         size = min(capacity, self.largest_chunk)
         for n in range(top, -1, -1):
-            frontiers: list[Frontier] = []
-            if self.waiting:
-                frontiers, self.waiting[n] = self.waiting[n], []
+            frontier = self.waiting.pop(n, Frontier())
             if any(map(len, chunk)) and not self._spent():
                 live = Suffixes.join(chunk)
                 self.work += len(live)
                 self._collect(n, live)
-                frontiers += [self._frontier(n, live)] if n else []
+                if n:
+                    self._bound_ways(n, live, frontier)
             chunk = []
-            for part in self._onward(n, frontiers, size):
+            for part in self._onward(n, frontier, size):
                 if sum(map(len, chunk)) + len(part) > size:
                     full, chunk = chunk, []
                     self._descend(n - 1, full, max(4, capacity * 3 // 4))
                 chunk.append(part)
+            if self.frontiers is not None:
+                self.frontiers[n].extend(frontier)
             if top == self.top:
                 self.advance()
 
-    def _frontier(self, n: int, live: Suffixes) -> Frontier:
+    def _bound_ways(self, n: int, live: Suffixes, frontier: Frontier) -> None:
         table, first = self.transitions.tables[n], 0
-        skips = table.skips[live.states]
-        frontier = Frontier(live, skips, self.bounds.of_suffixes(n - 1, skips, live.g), [])
+        skipped = Suffixes(live.g, table.skips[live.states], live.choices)
+        frontier.skips.append(Ways(skipped, self.bounds.of_suffixes(n - 1, skipped.states, live.g)))
         for block, index in table.blocks:
             if bool((index != DEAD).any()):
-                below = index[:, :, self.class_of_label]  # [port, state, label, unit]
-                below = below.expand(-1, len(live), -1, -1) if below.shape[1] == 1 else below[:, live.states]
-                gz = block.write_back(live.g)
-                bounds = self.bounds.of_children(n, block, below, gz)
-                frontier.steps.append(Extensions(block, first, gz, below.movedim(3, 1), bounds.movedim(3, 1)))
+                bounds = self.bounds.of_block(block, live.states, live.g)
+                frontier.entries.append(Entries(live, bounds, block, first, index[:, :, self.class_of_label]))
             first += len(block.members) * len(block.ports)
         self.kept += len(live)
-        if self.frontiers is not None:
-            self.frontiers[n].append(frontier)
-            self.frontiers = self.frontiers if self.kept <= 2 * self.capacity else None
-        return frontier
+        if self.kept > 2 * self.capacity:
+            self.frontiers = None
 
-    def _onward(self, n: int, frontiers: list[Frontier], size: int) -> Iterator[Suffixes]:
+    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
         """What passes the threshold now, and did not before."""
-        for frontier in frontiers:
-            low, high, live = self.bounds.margin * self.threshold, frontier.taken_above, frontier.live
-            frontier.taken_above = min(low, high)
-            skipping = self._passing(frontier.skip_bounds, low, high)[:, 0]
-            yield Suffixes(live.g, frontier.skips, live.choices)[skipping]
-            for ways in frontier.steps:
-                picks = self._passing(ways.bounds, low, high)
-                for some in picks.split(size) if len(picks) and not self._spent() else ():
-                    yield self._children(n, live, ways, some)
+        for skips in frontier.skips:
+            yield skips.live[self._passing(skips)[:, 0]]
+        for entries in frontier.entries:
+            if len(entering := self._passing(entries)[:, 0]):
+                frontier.steps.append(self._steps(n, entries, entries.live[entering]))
+        for steps in frontier.steps:
+            picks = self._passing(steps)
+            for some in picks.split(size) if len(picks) and not self._spent() else ():
+                yield self._children(n, steps, some)
 
-    def _passing(self, bounds: Tensor, low: float, high: float) -> Tensor:
-        """The indices of the bounds from `low` up to `high`. A way into DEAD has the bound 0, which never passes."""
-        above = bounds >= low
+    def _steps(self, n: int, entered: Entries, live: Suffixes) -> Steps:
+        table, gz = entered.table, entered.block.write_back(live.g)
+        below = table.expand(-1, len(live), -1, -1) if table.shape[1] == 1 else table[:, live.states]
+        bounds = self.bounds.of_children(n, entered.block, below, gz)
+        return Steps(live, bounds.movedim(3, 1), entered, gz, below.movedim(3, 1))
+
+    def _passing(self, ways: Ways) -> Tensor:
+        """The indices of the ways to follow, which are then taken. A way into DEAD has the bound 0, and never is."""
+        bounds, low, high = ways.bounds, self.bounds.margin * self.threshold, ways.taken_above
+        above, ways.taken_above = bounds >= low, min(low, high)
         self.missed = self.missed.maximum(bounds.masked_fill(above, 0).max() / self.bounds.margin)
         return (above if high == math.inf else above & (bounds < high)).nonzero()
 
-    def _children(self, n: int, live: Suffixes, ways: Extensions, picks: Tensor) -> Suffixes:
+    def _children(self, n: int, ways: Steps, picks: Tensor) -> Suffixes:
         """The suffixes that `picks` names, each by its port, unit, parent and label."""
-        block, (port, unit, parent, label) = ways.block, picks.T
+        block, (port, unit, parent, label) = ways.entered.block, picks.T
         gz = ways.gz[parent, :, :, unit]
         if self.n_labels > 1:
             gz *= (self.labels.index == label[:, None, None])[..., None]
         ports, counts = (t.tolist() for t in port.unique_consecutive(return_counts=True))
         parts = zip(ports, gz.split(counts), unit.split(counts), strict=True)
         backs = [block.step_back_each(part, block.ports[p], units) for p, part, units in parts]
-        g = block.read.back(backs[0] if len(backs) == 1 else torch.cat(backs))
-        choices = live.choices[parent]
-        choices[:, n] = (ways.first + unit * len(block.ports) + port) * self.n_labels + label
+        g = block.read.back(backs[0] if len(backs) == 1 else torch.cat(backs))  # new, since gz is a copy
+        choices = ways.live.choices[parent]
+        choices[:, n] = (ways.entered.first + unit * len(block.ports) + port) * self.n_labels + label
         states = ways.below[port, unit, parent, label]
-        return Suffixes(self.bounds.trimmed(n - 1, states, g * self.batch.active, self.threshold), states, choices)
+        return Suffixes(self.bounds.trimmed(n - 1, states, g.mul_(self.batch.active), self.threshold), states, choices)
 
     def _collect(self, n: int, live: Suffixes) -> None:
         """Finish each suffix with each source of stage n that its state accepts."""

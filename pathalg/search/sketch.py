@@ -23,7 +23,7 @@ class Sketch(Bounds, Vectors):
     Row 0 has no phases, and so is the set's sum. Then come the probes' real parts, and their imaginary parts.
     """
 
-    margin = 0.6
+    margin, near = 0.6, 0.9
 
     def __init__(self, transitions: Transitions, labels: Labels, probes: int = PROBES, seed: int = 0) -> None:
         super().__init__(transitions, labels)
@@ -44,16 +44,20 @@ class Sketch(Bounds, Vectors):
     def trimmed(self, n: int, states: Tensor, g: Tensor, threshold: float) -> Tensor:
         """On a long prompt a suffix is strong at a few positions, and costs as much at all the others. The weakest
         are dropped for as long as the probes say that together they matter little to any one path."""
-        for state in states.unique().tolist() if self.trims else ():
-            mine = (states == state).nonzero()[:, 0]
-            probes = self.streams[n][state].view(2 * self.n_probes, -1, g.shape[-1])
-            products = torch.einsum("nsd,rsd->nsr", g[mine].flatten(1, 2), probes)  # at each slot s
-            weakest_first = torch.linalg.vector_norm(products, dim=-1).argsort(1)
-            together = products.take_along_dim(weakest_first[..., None], 1).cumsum(1)
-            bounds = torch.linalg.vector_norm(together, dim=-1) / math.sqrt(self.n_probes) / self.batch.n_rows
-            kept = bounds.cummax(1).values > TRIMMED * threshold
-            g[mine] *= torch.empty_like(kept).scatter_(1, weakest_first, kept).view(-1, *g.shape[1:3], 1)
-        return g
+        if not self.trims:
+            return g
+        by_slot = g.flatten(1, 2).transpose(0, 1)  # [slot, n, d_model]
+        products = g.new_empty(len(g), len(by_slot), 2 * self.n_probes)  # [n, slot, probe]
+        different = states.unique().tolist()
+        for state in different:
+            mine = states == state if len(different) > 1 else slice(None)
+            probes = self.streams[n][state].view(2 * self.n_probes, len(by_slot), -1)
+            products[mine] = (by_slot[:, mine] @ probes.permute(1, 2, 0)).transpose(0, 1)
+        weakest_first = torch.linalg.vector_norm(products, dim=-1).argsort(1)
+        together = products.take_along_dim(weakest_first[..., None], 1).cumsum(1)
+        bounds = torch.linalg.vector_norm(together, dim=-1) / math.sqrt(self.n_probes) / self.batch.n_rows
+        kept = bounds.cummax(1).values > TRIMMED * threshold
+        return g.mul_(torch.empty_like(kept).scatter_(1, weakest_first, kept).view(*g.shape[:3], 1).to(g))
 
     def source(self, sources: Sources, like: Tensor) -> Tensor:
         cos, sin = self._phases(len(sources.members), like)
@@ -65,6 +69,10 @@ class Sketch(Bounds, Vectors):
         real, imaginary = z[:, 1:].chunk(2, 1)
         turned = (real * cos).addcmul_(imaginary, sin, value=-1), (real * sin).addcmul_(imaginary, cos)
         return torch.cat([z[:, :1], *turned], 1)
+
+    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+        if len(block.members) * len(block.ports) > 1:  # with one step, `of_children` has the same bound
+            self.wholes[block] = self.keep(states.tolist(), out[:, 1:, ..., None, :])
 
     def arrived(self, streams: Tensor) -> None:
         self.streams.append(self.keep(range(len(streams)), streams[:, 1:, ..., None, :]))
