@@ -122,3 +122,17 @@ def test_any_text_gives_a_set_or_our_own_error(text):
         assert "^" in str(error)
     else:
         assert 0 <= paths.count() <= 20**3
+
+
+def test_a_recorded_mlp_stands_for_every_gate_path_that_leads_into_it():
+    (path,) = pa.expand("2x2+mlp", "m1")
+    assert pa.expand("2x2+mlp", path, rule="gate").count() == 3 * 2 * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*cancel heavily")
+@pytest.mark.parametrize("positions", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3/narrow"])
+def test_a_frozen_path_has_the_same_value_under_gate(name, positions):
+    frozen, gate = (pa.trace(tiny.model(name), [5, 9, 3], 3, rule=rule) for rule in ("frozen", "gate"))
+    for row in pa.rank(frozen, "tok,mlp 1.0?", positions=positions):
+        assert pa.evaluate(gate, row) == pytest.approx(row.value)

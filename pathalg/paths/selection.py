@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import POS, TOK, Path, whole_of
+from pathalg.graph.nodes import POS, TOK, Path, Source, placed_items, whole_of, word
 from pathalg.graph.rules import RULES
 from pathalg.paths import lattice
 from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, PatternAutomaton, combine
@@ -128,8 +127,8 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> Select
     paths = "" if paths is None else unwrapped(paths)
     if isinstance(paths, Selection):
         return _moved(paths, graph)
-    if isinstance(paths, Path) and graph.rule.uses_baseline and not RULES[paths.rule].uses_baseline:
-        paths = _under_contrast(paths, graph)
+    if isinstance(paths, Path) and not RULES[paths.rule].uses_baseline:
+        paths = _under_rule_of(graph, paths)
     if is_circuit_file(paths):
         saved = read_circuit(paths, graph.shape)
         edges = saved.automaton(graph)
@@ -175,9 +174,17 @@ def _is_recorded(path: Path) -> bool:
     return path.source.kind == "m" and getattr(path.source, "index", 0) >= 0
 
 
-def _under_contrast(path: Path, graph: Graph) -> Paths:
-    """A one-prompt path enters its heads by v, and a recorded MLP output stands for all that leads into it."""
-    if not changes_between_runs(path, graph):
+def _under_rule_of(graph: Graph, path: Path) -> Paths:
+    """A one-prompt path enters its heads by v. Where MLPs are steps, a recorded MLP output stands for all that leads
+    into it, and for the MLP's own constant."""
+    rule = graph.rule
+    if rule.uses_baseline and not changes_between_runs(path, graph):
         warn(f"{path.source} is the same in the prompt's run and the baseline's, so {path} changes nothing")
         return []
-    return ("... " if _is_recorded(path) else "") + str(replace(path, rule=graph.rule.name))
+    (source, at), *steps = placed_items(path)
+    first = word(source, rule.name, at)
+    if rule.mlps_are_steps and _is_recorded(path):
+        constant = Source("bm", path.source.layer)
+        has_constant = isinstance(source, Source) and constant in graph.stage_of
+        first = f"... {first}" + f",{word(constant, rule.name, at)}" * has_constant
+    return " ".join([first, *(word(step, rule.name, at) for step, at in steps)])
