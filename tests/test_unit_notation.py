@@ -72,6 +72,11 @@ def test_sets_combine_across_splits(model):
     assert set(map(str, paths("tok m1") | "tok f0.1")) == {"tok f0.1", *(f"tok {f} m1" for f in F0)}
 
 
+def test_a_list_of_sets_keeps_their_splits(model):
+    split = pa.expand(model, "tok m0", rule="contrast", split="m0")
+    assert set(map(str, pa.expand(model, [split, "tok"], rule="contrast"))) == {"tok", *(f"tok {n}" for n in NEURONS)}
+
+
 def test_under_frozen_neurons_and_the_bias_are_sources(model):
     assert set(map(str, pa.expand(model, "m0._"))) == {*NEURONS, "m0.bias"}
     assert set(map(str, pa.expand(model, "m0", split="mlp"))) == {*NEURONS, "m0.bias"}

@@ -141,6 +141,7 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> Select
     if not parts:
         return Selection(graph, EdgeAutomaton({}), "no paths", rule_given)
     text = " | ".join(f"({part.text})" for part in parts)
+    graph = graph.splitting({layer for part in parts for layer in part.graph.split})
     return Selection(graph, combine("|", *(part.automaton for part in parts)), text, rule_given)
 
 
