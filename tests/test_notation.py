@@ -136,3 +136,9 @@ def test_a_frozen_path_has_the_same_value_under_gate(name, positions):
     frozen, gate = (pa.trace(tiny.model(name), [5, 9, 3], 3, rule=rule) for rule in ("frozen", "gate"))
     for row in pa.rank(frozen, "tok,mlp 1.0?", positions=positions):
         assert pa.evaluate(gate, row) == pytest.approx(row.value)
+
+
+def test_a_frozen_path_is_in_a_contrast_set_as_the_one_path_that_it_stands_for():
+    by_value = pa.expand("2x2+mlp", "avoiding 0.1,head:q,head:k", rule="contrast")
+    inside = [str(path) for path in pa.expand("2x2+mlp", "order 0-1") if path in by_value]
+    assert inside == ["tok", "tok 0.0", "tok 1.0", "tok 1.1"]

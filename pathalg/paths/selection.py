@@ -82,7 +82,11 @@ class Selection:
     def __iter__(self) -> Iterator[Path]:
         return iter(Listing(self.lattice()))
 
-    def __contains__(self, path: object) -> bool:
+    def __contains__(self, path: Paths) -> bool:
+        path = unwrapped(path)
+        if isinstance(path, Path) and path.rule != self.graph.rule.name:
+            meant = select(self.graph, path)
+            return meant.count() == 1 and next(iter(meant)) in self
         try:
             found = parse_path(str(path), self.graph)
         except PathalgError:
