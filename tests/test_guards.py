@@ -134,3 +134,14 @@ def test_json_has_tokens_as_they_are(cli):
     found = json.loads(cli("sum", *question, "--json")[1])
     assert "\xa0" not in json.dumps(found, ensure_ascii=False)
     assert (json.loads(found["target"]), json.loads(found["versus"])) == (" to", ' "')
+
+
+@pytest.mark.filterwarnings("ignore:.*is several tokens")
+def test_a_position_past_the_answer_is_refused():
+    model = tiny.with_letters("gpt2")
+    with pytest.raises(pa.PathalgError, match="no such position: the last is @-1"):
+        pa.evaluate(pa.trace(model, "abc", "d"), "0.0@+1")
+    run = pa.trace(model, ["abc", "abc"], ["d", "efg"], baseline="akc")  # e and f are fed in
+    assert pa.evaluate(run, "... 0.0@+2") != 0
+    with pytest.raises(pa.PathalgError, match=r"no such position: the last is @\+2"):
+        pa.evaluate(run, "0.0@+3")

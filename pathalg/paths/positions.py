@@ -49,6 +49,11 @@ def check_position(name: Name, templates: Collection[Template], has_baseline: bo
         raise name.excerpt.error(
             f"no such position: the prompt has {longest} tokens, @0 to @{longest - 1} or @-{end} to @-1"
         )
+    if isinstance(where, str) and where not in NAMED_POSITIONS:
+        fed_in = max(len(names) - end for end, names in templates)
+        if int(where) > fed_in:
+            repair = f"the last is @+{fed_in}" if fed_in else "the last is @-1, since no answer's token follows it"
+            raise name.excerpt.error(f"no such position: {repair}")
     if where in NAMED_POSITIONS and not has_baseline:
         raise name.excerpt.error(f"@{where} is named by where a baseline differs: give one, or number the position")
 
