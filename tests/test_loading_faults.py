@@ -204,3 +204,18 @@ def test_a_damaged_ranking_loads_or_gives_our_own_error(tmp_path_factory, data):
         assert pa.render(ranking).source.startswith("digraph")
     except pa.PathalgError as error:
         assert "r.json" in str(error)
+
+
+def test_a_revision_or_config_that_cannot_apply_is_warned_of(folder):
+    for model in ("induction", "2x2", folder, str(folder), pa.load("induction"), tiny.oracle("llama")):
+        with pytest.warns(pa.PathalgWarning, match="has no revisions"):
+            pa.load(model, revision="step1000")
+    for model in ("2x2", pa.load("induction")):
+        with pytest.warns(pa.PathalgWarning, match="keeps its own config"):
+            assert pa.load(model, config={"n_layers": 3}).n_layers == 2
+
+
+def test_a_folder_is_not_compared_with_a_revision_of_itself(folder, cli):
+    status, text, errors = cli("compare", folder, "--ids", "1,2", "--with-revision", "step1000")
+    assert (status != 0, text) == (True, "")
+    assert "--with-model" in errors

@@ -23,6 +23,7 @@ from pathalg.cli.options import (
 )
 from pathalg.errors import PathalgError
 from pathalg.loading.prompts.cells import parse_ids
+from pathalg.loading.store import is_on_hub
 from pathalg.results.explanation import NEEDS_BASELINE
 
 
@@ -150,6 +151,10 @@ def compare(
     changes = {name.removeprefix("with_"): value for name, value in vars(second).items() if value}
     if not changes:
         raise PathalgError("the second run is the same as the first: say how it differs, as in --with-prompt")
+    if second.with_revision and not is_on_hub(second.with_model or source.model):
+        raise PathalgError(
+            "--with-revision is for a model on the hub: give its hub name, or the other checkpoint as --with-model"
+        )
     model = other = source.load()
     if second.with_model or second.with_revision:
         name, revision = changes.pop("model", source.model), changes.pop("revision", None)

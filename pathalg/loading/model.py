@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pathalg.errors import PathalgError, brief
+from pathalg.errors import PathalgError, brief, warn
 from pathalg.files import Unchanged, read_object
 from pathalg.graph.layers import Network
 from pathalg.graph.nodes import Head
@@ -18,7 +18,7 @@ from pathalg.graph.shape import DictionaryShape, Shape, parse_shape
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings
-from pathalg.loading.store import AccessToken, Folder, Store, open_beside, open_store
+from pathalg.loading.store import AccessToken, Folder, Store, is_on_hub, open_beside, open_store
 from pathalg.text import visible
 
 if TYPE_CHECKING:
@@ -195,6 +195,10 @@ def load_model(
     forward: ForwardPass,
 ) -> LoadedModel:
     """Only the config is read now. `forward` is for checking a TransformerLens bridge against its own output."""
+    if options["revision"] is not None and not is_on_hub(model):
+        warn("this model is not read from the hub, so it has no revisions: give its hub name, or leave revision out")
+    if config is not None and (isinstance(model, LoadedModel) or (isinstance(model, str) and parse_shape(model))):
+        warn("a shape, or a model that is already loaded, keeps its own config: leave config out, or load the weights")
     if isinstance(model, LoadedModel):
         given = {"dtype": dtype, "device": device}
         changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None and not isinstance(v, _Default)}

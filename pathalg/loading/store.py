@@ -8,6 +8,7 @@ from typing import Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.files import Unchanged, changed, reason
+from pathalg.graph.shape import parse_shape
 from pathalg.text import visible
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -169,6 +170,13 @@ def open_store(name: str, options: dict[str, Any]) -> Store:
     if not on_hub:
         raise _unknown(name)
     return Hub(name, options)
+
+
+def is_on_hub(model: object) -> bool:
+    """Whether what `load` was given is a repository's name. Nothing is fetched."""
+    if not isinstance(model, str) or parse_shape(model) or os.path.isfile(model):
+        return False
+    return isinstance(open_store(model, {}), Hub)
 
 
 def open_beside(folder: Path, name: str, options: dict[str, Any]) -> Store:
