@@ -238,3 +238,17 @@ def test_the_distance_counts_a_circuit_that_overshoots():
     heights = {0.0: 0.0, 0.5: 2.0, 1.0: 1.0}
     curve = replace(pa.circuit(traced("gpt2")).curve(), points=[Point(x, 0, f, f, f) for x, f in heights.items()])
     assert (curve.area, curve.distance, curve.to_dict()["random_distance"]) == (1.25, 0.75, 0.75)
+
+
+def test_saving_top_paths_warns_if_their_edges_carry_more(tmp_path):
+    def edges(path):
+        return set(zip(map(str, path.nodes), [*map(str, path.steps), "logits"], strict=True))
+
+    run, file = traced("gpt2"), tmp_path / "circuit.json"
+    pa.circuit(run, paths=1).save(file)
+    circuit = pa.circuit(run, paths=12)
+    used = set().union(*map(edges, circuit))
+    count = sum(edges(path) <= used for path in slow.every_path(tiny.model("gpt2"), "contrast"))
+    with pytest.warns(pa.PathalgWarning, match=f"these 12 paths will be read back as all {count} paths"):
+        circuit.save(file)
+    assert pa.expand(tiny.model("gpt2"), file, rule="contrast").count() == count

@@ -114,6 +114,7 @@ class Circuit(PathSet):
 
         Args:
             file: A .csv gets its edges. A .json gets the graph format of EAP-IG and MIB, with every edge and its score.
+                It stands for all the paths over the circuit's edges, and a warning says if those are more than its own.
 
         Example:
             >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -121,6 +122,12 @@ class Circuit(PathSet):
         """
         as_table = files.check_output(file, ("json", "csv")) == "csv"
         files.write(file, as_csv(self.edges) if as_table else dumps(self._scored.graph_json()) + "\n")
+        over_edges = Selection(self._inner.graph, self._scored.table.automaton(self._scored.mask), "").count()
+        if not as_table and over_edges != self.count():
+            warn(
+                f"a saved circuit holds edges, so these {counted(self.count(), 'path')} will be read back as all "
+                f"{counted(over_edges, 'path')} over their edges: to keep just the paths, save their ranking"
+            )
 
     def __str__(self) -> str:
         return self._table().text()
