@@ -420,7 +420,7 @@ def test_tokens_raised_are_likely_ones():
         ({"names": {"a": "m0.20"}}, "no neuron"),
         ({"names": {"a": "0.0@40"}}, "no such position"),
         ({"names": {"a": "tok"}}, "heads, MLPs, neurons or features"),
-        ({"names": {"a": "0.0 1.0"}}, "not one word"),
+        ({"names": {"a": "0.0*"}}, "not one word"),
         ({"names": {"a": ""}}, "names nothing"),
         ({"names": {"a": []}}, "names no group"),
         ({"names": {"a": 0.1}}, "names no group"),

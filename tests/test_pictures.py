@@ -243,3 +243,24 @@ def test_things_display_in_a_notebook():
     assert paths._repr_latex_().startswith("\\begin{align*}")
     assert next(iter(paths))._repr_latex_() == "$\\mathrm{Id} \\otimes (W_{U} W_{E})$"
     assert pa.rank(hostile_run(), top=3)._repr_html_().count("<tr>") == 4
+
+
+@pytest.mark.parametrize("members", ["0.0,1.1", "0.0, 1.1", "0.0 1.1", ["0.0", " L1H1"]])
+def test_a_diagram_and_an_explanation_read_a_group_alike(members):
+    run = pa.trace(tiny.model("gpt2"), tiny.IDS, 3, baseline=tiny.OTHER)
+    assert circuits.group_names(run._inner.graph, {"a": members}) == {"0.0": "a", "1.1": "a"}
+    assert sorted(pa.explain(run, names={"a": members}).groups[0].members) == ["0.0", "1.1"]
+
+
+@pytest.mark.parametrize("members", ["avoiding 0.0", "through 0.0", "... 0.0"])
+def test_a_group_is_no_pattern(members):
+    with pytest.raises(pa.PathalgError, match="cannot read"):
+        pa.render(next(iter(pa.expand("2x2", "0.0"))), names={"a": members})
+
+
+@pytest.mark.filterwarnings("ignore:.*cancel heavily")
+def test_a_report_says_when_names_could_not_be_its_groups():
+    run = pa.trace(tiny.model("gpt2"), [5, 9, 3], 3, 4, [5, 2, 8])
+    said = "only label the diagram of paths. To explain by your own groups, mend this: give the group"
+    assert said in pa.report(run, top=2, names={"input": "tok"}).html
+    assert said not in pa.report(run, top=2, names={"first": "0._"}).html

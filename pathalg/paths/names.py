@@ -110,6 +110,17 @@ def parse_layer(text: str, shape: Shape) -> tuple[str, int]:
     return first
 
 
+def group_word(name: object, members: object) -> str:
+    """A named group's members as one word. They may be a list, or text with commas or spaces between them."""
+    listed = list(members) if isinstance(members, Iterable) and not isinstance(members, str) else [members]
+    repair = f"give the group {brief(name)} its members as text, such as '9.6,9.9'"
+    if not listed or not all(isinstance(member, str) for member in listed):
+        raise PathalgError(f"{brief(members)} names no group: {repair}")
+    text = ",".join(piece for member in listed for piece in str(member).replace(",", " ").split())
+    parse_word(text, repair)
+    return text
+
+
 def single_names(text: str, graph: Graph) -> list[Name]:
     """The words of a text that may only name one thing after another."""
     if not isinstance(text, str):

@@ -17,7 +17,7 @@ from pathalg.graph.shape import DictionaryShape, Shape
 from pathalg.isolation import plain_torch
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
-from pathalg.paths.names import check
+from pathalg.paths.names import check, group_word
 from pathalg.paths.notation import parse
 from pathalg.rendering.flow import Flow, Link, flows
 from pathalg.results.question import Question
@@ -147,12 +147,7 @@ def group_names(graph: Graph, names: Any, check_names: bool = True, units: Itera
     groups: dict[str, str] = {}
     items: list[Item] = [item for stage in graph.stages for item in stage.sources + stage.steps] + list(units)
     for group, members in (names or {}).items():
-        listed = [members] if isinstance(members, str) or not isinstance(members, Iterable) else list(members)
-        if not listed or not all(isinstance(member, str) and member.strip() for member in listed):
-            raise PathalgError(
-                f"the group {brief(group)} is {brief(members)}: name its heads as text, such as '9.6,9.9'"
-            )
-        for name in parse(",".join(listed)).names():
+        for name in parse(group_word(group, members)).names():
             if check_names:
                 check(name, graph)
             groups |= {str(node_of(item)): str(group) for item in items if name.matches(item, True)}

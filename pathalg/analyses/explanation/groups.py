@@ -1,7 +1,7 @@
 """The groups of an explanation: found from the sums through each node, or named by the user."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
@@ -9,6 +9,7 @@ from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError, brief
 from pathalg.graph.nodes import REST, Head, Mlp, Step, Unit, node_of, word
+from pathalg.paths.names import group_word
 from pathalg.paths.notation import Word, parse_word
 from pathalg.paths.positions import Resolution, held, label_order
 
@@ -124,11 +125,8 @@ def given_words(run: TracedRun, names: object) -> dict[str, str]:
 def _given_word(run: TracedRun, name: object, members: object) -> str:
     if not str(name).strip():
         raise PathalgError(f"the group {brief(members)} has no name: give one, as in 'name movers=9.6,9.9'")
-    listed = list(members) if isinstance(members, Iterable) and not isinstance(members, str) else [members]
+    text = group_word(name, members)
     repair = f"give the group {brief(name)} heads, MLPs, neurons or features joined by commas, as in '9.6,9.9'"
-    if not listed or not all(isinstance(member, str) for member in listed):
-        raise PathalgError(f"{brief(members)} names no group: {repair}")
-    text = ",".join(piece.strip() for member in listed for piece in str(member).split(","))
     for one in parse_word(text, repair).names:
         if one.kind not in ("head", "m", "f", "step"):
             raise one.excerpt.error(repair)

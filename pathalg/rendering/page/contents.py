@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from pathalg.analyses.explanation.account import explain
 from pathalg.analyses.explanation.groups import given_words
@@ -56,15 +55,16 @@ def gather(run: TracedRun, request: Request) -> Record:
     top = whole("top", request.top, 1, MAX_PATHS)
     ranking = rank(run, request.paths, top, request.positions, request.prove, request.check, request.split)
     chosen = run.select(request.paths, request.split)
-    explanation = None
+    explanation, notes = None, []
     if run.graph.rule.uses_baseline:
-        explanation = explain(run, GROUPS, ROUTES, _own_groups(run, request.names), request.check, request.split)
+        groups, notes = _own_groups(run, request.names)
+        explanation = explain(run, GROUPS, ROUTES, groups, request.check, request.split)
     contents = _Contents(run, ranking, run.resolution(request.positions, chosen), explanation)
     # The components and rows come last, since they hold whatever the lists have named.
     return {
         "question": _question(run, ranking),
         "ranking": contents.of_ranking(chosen),
-        "explanation": explanation and contents.of_explanation(explanation),
+        "explanation": explanation and contents.of_explanation(explanation, notes),
         "unexplained": None if explanation else _why_no_explanation(run),
         "components": contents.components(),
         "rows": contents.rows(),
@@ -115,7 +115,7 @@ class _Contents:
             "notes": _ranking_notes(ranking) if paths else [_why_no_paths(self.run, chosen)],
         }
 
-    def of_explanation(self, explanation: Explanation) -> Record:
+    def of_explanation(self, explanation: Explanation, notes: list[str]) -> Record:
         numbers = {group.name: j for j, group in enumerate(explanation.groups)}
         by_route = defaultdict(list)
         graph = inner(self.ranking).graph
@@ -133,7 +133,7 @@ class _Contents:
             "standard_error": explanation.standard_error,
             "remainder": explanation.remainder,
             "relative": explanation.verdict != "near zero",
-            "notes": verdict_lines(explanation),
+            "notes": notes + verdict_lines(explanation),
             "groups": [self._group(j, group) for j, group in enumerate(explanation.groups)],
             "routes": routes,
             "arrows": [
@@ -213,12 +213,17 @@ class _Contents:
         }
 
 
-def _own_groups(run: TracedRun, names: Any) -> object:
-    """Names that cannot be an explanation's groups, such as too many, still label the paths' diagram."""
+def _own_groups(run: TracedRun, names: object) -> tuple[dict[str, str] | None, list[str]]:
+    """With notes for the reader. Names that cannot be an explanation's groups, such as too many, still label the
+    paths' diagram."""
+    if not isinstance(names, Mapping):
+        return None, []
     try:
-        return given_words(run, names) or None
-    except PathalgError:
-        return None
+        return given_words(run, names) or None, []
+    except PathalgError as error:
+        reason = str(error).splitlines()[-1].lstrip(" ^")  # without the excerpt, whose marks need a terminal
+        note = "These groups were found, and the given names only label the diagram of paths."
+        return None, [_shown(f"{note} To explain by your own groups, mend this: {reason}.")]
 
 
 def _kind(name: str, node: object) -> str:
