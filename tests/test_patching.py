@@ -252,3 +252,14 @@ def test_saving_top_paths_warns_if_their_edges_carry_more(tmp_path):
     with pytest.warns(pa.PathalgWarning, match=f"these 12 paths will be read back as all {count} paths"):
         circuit.save(file)
     assert pa.expand(tiny.model("gpt2"), file, rule="contrast").count() == count
+
+
+def test_a_sweep_names_its_set_by_a_pattern():
+    run = traced("gpt2")
+    route = pa.explain(run, names={"a": "0.0"}).routes[0]
+    given = {
+        "through 1.0": pa.expand(tiny.model("gpt2"), "through 1.0"),
+        route.pattern: route,
+        "(0.0) | (m0)": ["0.0", "m0"],
+    }
+    assert [pa.patch(run, paths, each="position").pattern for paths in given.values()] == list(given)

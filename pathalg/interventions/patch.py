@@ -162,7 +162,9 @@ def patch(
             predictions=_predictions(run, outcome.first_row) if each is None else None,
             _inner=setting,
         )
-    return patches[""] if each is None else Sweep(patches, "..." if paths is None else str(paths), grid)
+    if each is None:
+        return patches[""]
+    return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).text, grid)
 
 
 def _replacement(name: object, scale: object) -> Replacement:
