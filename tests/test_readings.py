@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from conftest import hub_model
+from dictionary_files import write_sae
 
 import pathalg as pa
 
@@ -135,6 +136,27 @@ def test_runs_that_do_not_compare_are_refused():
     ):
         with pytest.raises(pa.PathalgError, match=says):
             pa.compare(run, other, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*reconstruction error")
+def test_neurons_and_features_compare_only_where_their_numbers_match(tmp_path):
+    def run(model):
+        return pa.trace(model, [5, 9, 3], 3, 4, [5, 2, 8])
+
+    def with_dictionary(name, seed):
+        return run(pa.load(tiny.model("gpt2"), features=write_sae(tmp_path / name, 0, "resid_post", 24, 3, seed)))
+
+    config = tiny.oracle("gpt2").config.to_dict() | {"n_inner": 30}
+    wider = type(tiny.oracle("gpt2"))(type(tiny.oracle("gpt2").config)(**config))
+    one = with_dictionary("one", 0)
+    for other, split, says in (
+        (run(wider), "m0", "20 neurons in one model and 30"),
+        (with_dictionary("other", 1), "f0", "different dictionaries"),
+    ):
+        assert pa.compare(one, other, top=1).totals[0] == pytest.approx(one.output)
+        with pytest.raises(pa.PathalgError, match=says):
+            pa.compare(one, other, top=1, split=split)
+    assert pa.compare(one, with_dictionary("copy", 0), top=2, split="f0").shared == 2
 
 
 @pytest.mark.parametrize(

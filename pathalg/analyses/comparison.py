@@ -29,6 +29,8 @@ def compare(
     if first.graph.rule != second.graph.rule:
         raise PathalgError(f"the runs have the rules {first.graph.rule} and {second.graph.rule}: trace both under one")
     sets = [run.select(paths, split) for run in runs]
+    for kind, layer in sorted(sets[0].graph.split):
+        _check_same_units(first, second, kind, layer)
     resolutions = [run.resolution(positions, chosen) for run, chosen in zip(runs, sets, strict=True)]
     lengths = [{end for end, _ in run.executor.templates} for run in runs]
     numbered_apart = resolutions[0].by == "number" and lengths[0] != lengths[1] and min(map(len, lengths)) == 1
@@ -46,6 +48,24 @@ def compare(
         for path, a, b in sorted(zip(listed, *values, strict=True), key=lambda row: -max(map(abs, row[1:])))
     ]
     return Comparison(rows, (rankings[0].total, rankings[1].total), sets[0].text, (first.question, second.question))
+
+
+def _check_same_units(first: TracedRun, second: TracedRun, kind: str, layer: int) -> None:
+    """Neurons and features are matched by number."""
+    if kind == "m":
+        ours, theirs = first.graph.shape.d_mlp, second.graph.shape.d_mlp
+        if ours != theirs:
+            raise PathalgError(
+                f"m{layer} has {ours:,} neurons in one model and {theirs:,} in the other, so their numbers do not "
+                "match: compare whole MLPs"
+            )
+        return
+    one, other = (d for run in (first, second) for d in run.model.dictionaries if d.layer == layer)
+    if one.site != other.site or not one.W_dec.equal(other.W_dec):
+        raise PathalgError(
+            f"the runs have different dictionaries as f{layer}, so their features' numbers do not match: load the "
+            "same one in both, or compare without features"
+        )
 
 
 def _means(run: TracedRun, graph: Graph, resolution: Resolution, paths: list[Path]) -> list[float]:
