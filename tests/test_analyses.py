@@ -226,9 +226,24 @@ def test_every_analysis_recovers_the_constructed_circuit():
         (lambda: pa.attention("induction", "1.0 0.0", "A"), "input to output"),
         (lambda: pa.attention("induction", 1.1, "A"), "as strings"),
         (lambda: pa.matrix("induction", writer="1.0", reader="1.1:q"), "later reader"),
+        (lambda: pa.matrix(tiny.model("gpt2"), writer="m01", reader="1.1:q"), "later reader"),
         (lambda: pa.orders("induction", ids=[1]), "two tokens"),
     ],
 )
 def test_what_a_model_cannot_have_is_refused(call, says):
     with pytest.raises(pa.PathalgError, match=says):
         call()
+
+
+def test_a_virtual_weight_says_what_it_leaves_out():
+    def notes(name, reader):
+        return " ".join(pa.matrix(tiny.model(name), writer="0.0", reader=reader).to_dict()["notes"])
+
+    block = tiny.oracle("llama").model.layers[0]
+    W_up = block.mlp.up_proj.weight * block.post_attention_layernorm.weight
+    found = pa.matrix(tiny.model("llama"), writer="0.0", reader="m0").dense().float()
+    assert torch.allclose(found, (W_up @ block.self_attn.o_proj.weight[:, :8]).T, atol=1e-5)
+    assert "W_up only" in notes("llama", "m0")
+    assert "gated" not in notes("gpt2", "m0")
+    assert "rotary" in notes("llama", "1.0:k ")
+    assert "rotary" not in notes("llama", "1.0:v")

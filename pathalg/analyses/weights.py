@@ -116,8 +116,9 @@ def matrix(
     if sum(x is not None for x in (ov, qk, term, writer)) != 1 or (writer is None) != (reader is None):
         raise PathalgError("name one matrix: --ov HEAD, --qk HEAD, --term PATH, or --writer NAME with --reader NAME")
     weights = Folded(model, offset)
+    notes = weights.notes(qk is not None)
     if writer is not None and reader is not None:
-        found, name = _virtual(weights, writer, reader), f"virtual weight from {writer} to {reader}"
+        (found, notes), name = _virtual(weights, writer, reader), f"virtual weight from {writer} to {reader}"
     elif qk is not None:
         head = parse_one_head(qk, weights.model.shape)
         found, name = weights.W_E @ weights.qk(head) @ weights.W_E.T, f"QK circuit of {qk}"
@@ -132,7 +133,6 @@ def matrix(
         start = _written(weights, str(path.source))[1]
         found = start @ weights.ov(heads) @ weights.W_U if heads else FactoredMatrix(start, weights.W_U)
         name = f"matrix of the term {path}"
-    notes = weights.notes(qk is not None or str(reader).endswith((":q", ":k")))
     return FactoredMatrix(found.left, found.right, (f"{weights.model.name}: {name}", *notes))
 
 
@@ -140,20 +140,20 @@ def _written(weights: Folded, name: str) -> tuple[int, Tensor]:
     """The stage that a writer is in, and its output matrix."""
     graph, network = lower(weights.model.shape, GATE), weights.network
     first, *others = single_names(name, graph)
-    stage = next((n for node, n in graph.stage_of.items() if str(node) == str(first.head() or first.excerpt)), 0)
     if others or first.port or first.positions or first.units or first.kind not in ("tok", "pos", "head", "m"):
         raise first.excerpt.error("a writer with a matrix is tok, pos, a head or an MLP, with no port or position")
     if head := first.head():
-        return stage, weights.writers(head.layer)[head.index]
+        return graph.stage_of[head], weights.writers(head.layer)[head.index]
     if first.layers and (mlp := network.layers[first.layers[0]].mlp):
-        return stage, weights.writer(mlp.down.weight.T, mlp.out_norm)
-    return stage, weights.writer(network.pos) if first.kind == "pos" and network.pos is not None else weights.W_E
+        return graph.stage_of[Mlp(first.layers[0])], weights.writer(mlp.down.weight.T, mlp.out_norm)
+    return 0, weights.writer(network.pos) if first.kind == "pos" and network.pos is not None else weights.W_E
 
 
-def _virtual(weights: Folded, writer: str, reader: str) -> FactoredMatrix:
+def _virtual(weights: Folded, writer: str, reader: str) -> tuple[FactoredMatrix, list[str]]:
+    """With its notes."""
     stage, written = _written(weights, writer)
     if reader == "logits":
-        return FactoredMatrix(written, weights.W_U)
+        return FactoredMatrix(written, weights.W_U), weights.notes(qk=False)
     graph = lower(weights.model.shape, CONTRAST)
     name, *others = single_names(reader, graph)
     head, layer = name.head(), name.layers[0] if name.layers else 0
@@ -161,7 +161,9 @@ def _virtual(weights: Folded, writer: str, reader: str) -> FactoredMatrix:
         raise name.excerpt.error("a reader is a head's port, such as 1.3:k, an MLP, or logits")
     if graph.stage_of[head or Mlp(layer)] <= stage:
         raise name.excerpt.error(f"this cannot read {writer}: name a later reader")
-    mlp = weights.network.layers[layer].mlp
+    mlp, notes = weights.network.layers[layer].mlp, weights.notes(qk=name.port in ("q", "k"))
     if head is None and mlp is not None:
-        return FactoredMatrix(written, weights.reader(mlp.up.weight.T, mlp.norm))
-    return FactoredMatrix(written, weights.readers(layer, str(name.port))[head.index if head else 0])
+        if mlp.gate is not None:
+            notes.append(f"m{layer} is gated. This is the weight into W_up only, and leaves out what W_gate reads.")
+        return FactoredMatrix(written, weights.reader(mlp.up.weight.T, mlp.norm)), notes
+    return FactoredMatrix(written, weights.readers(layer, str(name.port))[head.index if head else 0]), notes
