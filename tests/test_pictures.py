@@ -207,7 +207,7 @@ def test_charts_put_each_number_at_its_label():
     axes = charts.layer_by_position({("l1", "$a"): 2.0, ("l0", "b$"): -1.0}, ["l0", "l1"], ["$a", "b$"], "", "").axes[0]
     assert axes.images[0].get_array().tolist() == [[None, -1.0], [2.0, None]]
     assert [label.get_text() for label in axes.get_xticklabels() + axes.get_yticklabels()] == ["$a", "b$", "l0", "l1"]
-    grid = charts.layer_by_head({"3.1": 1.0, "m4": -2.0}, "").axes[0].images[0].get_array()
+    grid = charts.layer_by_head({Head(3, 1): 1.0, Mlp(4): -2.0}, "").axes[0].images[0].get_array()
     assert grid.tolist() == [[None, 1.0, None], [None, None, -2.0]]
     bars = charts.paired_bars(["x", "y"], [1, -2], [3, 4], ("one", "other"), "").axes[0].patches
     assert [bar.get_width() for bar in sorted(bars, key=lambda bar: bar.get_y())] == [1, 3, -2, 4]
@@ -264,3 +264,17 @@ def test_a_report_says_when_names_could_not_be_its_groups():
     said = "only label the diagram of paths. To explain by your own groups, mend this: give the group"
     assert said in pa.report(run, top=2, names={"input": "tok"}).html
     assert said not in pa.report(run, top=2, names={"first": "0._"}).html
+
+
+@pytest.mark.parametrize("rule", ["frozen", "contrast"])
+def test_a_maps_rows_run_from_input_to_output(rule):
+    def rows(result):
+        return [label.get_text() for label in pa.render(result).axes[0].get_yticklabels()]
+
+    run = pa.trace(tiny.model("gpt2"), [5, 9, 3], 3, 4, [5, 2, 8], rule=rule)
+    assert rows(pa.nodes(run, positions=True)) == ["heads 0", "m0", "heads 1", "m1"]
+    assert rows(pa.patch(run, "through {}", each="position")) == ["0._", "m0", "1._", "m1"]
+    assert rows(pa.patch(run, each="position")) == ["resid_pre 0", "resid_pre 1"]
+    assert sorted(rows(pa.patch(run, "through {}", each="m0.3-4"))) == ["m0.3", "m0.4"]
+    grid = pa.render(pa.nodes(run)).axes[0].images[0].get_array()
+    assert grid[1].tolist() == pytest.approx([pa.evaluate(run, f"through {node}") for node in ("1.0", "1.1", "m1")])

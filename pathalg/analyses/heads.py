@@ -26,7 +26,7 @@ QUICK_PERIOD, LEAST_PERIOD = 16, 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Heads(Result, Facade[dict[str, Tensor]]):
+class Heads(Result, Facade[dict[tuple[Head, ...], Tensor]]):
     """Scores that say what kind of head each is.
 
     Attributes:
@@ -45,7 +45,7 @@ class Heads(Result, Facade[dict[str, Tensor]]):
     heads: list[Record]
     first_loss: float
     repeat_loss: float
-    _inner: dict[str, Tensor]  # the eigenvalues of each OV circuit
+    _inner: dict[tuple[Head, ...], Tensor]  # the eigenvalues of each one's OV circuit, in the order of `heads`
     _about: list[str]
 
     def records(self) -> list[Record]:
@@ -85,8 +85,8 @@ def heads(model: LoadedModel, head: str | None = None, *, offset: int = 0) -> He
     round_trip, overlap = weights.W_U @ weights.W_E, weights.W_E.T @ weights.W_E
     records, eigenvalues = [], {}
 
-    def add(name: str, values: Tensor, look: Tensor, match: float | None, via: Head | None) -> None:
-        eigenvalues[name] = values.cpu()
+    def add(virtual: tuple[Head, ...], values: Tensor, look: Tensor, match: float | None, via: Head | None) -> None:
+        name, eigenvalues[virtual] = " ".join(map(str, virtual)), values.cpu()
         scores = {"copying": float(positivity(values)), **dict(zip(LOOKS, look.tolist(), strict=True))}
         records.append({"head": name, **scores, "induction_qk": match, "via": via and str(via)})
 
@@ -96,7 +96,7 @@ def heads(model: LoadedModel, head: str | None = None, *, offset: int = 0) -> He
             virtual_pattern(head_patterns(weights.raw, ids.tolist(), chosen)[0], chosen),
         )
         values = eigvals(ov.right @ round_trip @ ov.left)
-        add(" ".join(map(str, chosen)), values, _looks(pattern[:, None], period)[0], None, None)
+        add(chosen, values, _looks(pattern[:, None], period)[0], None, None)
     for layer in track(range(shape.n_layers), "heads") if not records else ():
         copies = eigvals(weights.writers(layer) @ round_trip @ weights.readers(layer, "v"))
         via, matches = None, [None] * shape.n_heads
@@ -107,7 +107,7 @@ def heads(model: LoadedModel, head: str | None = None, *, offset: int = 0) -> He
             matches = positivity(eigvals(keys.mT @ overlap @ weights.readers(layer, "q"))).tolist()
         for h in range(shape.n_heads):
             if chosen in (None, (Head(layer, h),)):
-                add(str(Head(layer, h)), copies[h], looks[layer][h], matches[h], via)
+                add((Head(layer, h),), copies[h], looks[layer][h], matches[h], via)
     about = [f"{shape.name}: heads, on {SEQUENCES} sequences of {period} random tokens, repeated", *weights.notes()]
     first, again = losses[:, :-period], losses[:, -period + 1 :]
     return Heads(records, float(first.mean()), float(again.mean()), eigenvalues, about)

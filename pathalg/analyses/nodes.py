@@ -5,7 +5,7 @@ from functools import partial
 from pathalg.arguments import whole
 from pathalg.engine.nodes import NodeValues, node_sums
 from pathalg.engine.run import TracedRun
-from pathalg.graph.nodes import Position, node_of, whole_of, word
+from pathalg.graph.nodes import Position, Whole, node_of, whole_of, word
 from pathalg.paths.positions import Resolution, label_order, template
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import NodeList, Nodes
@@ -29,11 +29,11 @@ def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, s
     return Nodes(float(totals.mean()), chosen.text, listed)
 
 
-def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, str, Position | None, float, float | None]:
+def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, Whole, Position | None, float, float | None]:
     node = values[i]
     return (
         word(node.item, rule, node.position),
-        str(whole_of(node_of(node.item))),
+        whole_of(node_of(node.item)),
         node.position,
         node.value,
         node.standard_error,

@@ -8,7 +8,7 @@ from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
 from pathalg.paths.positions import label_order, template
 from pathalg.paths.selection import Paths, Selection
-from pathalg.results.figures import Grid
+from pathalg.results.figures import Grid, Senders
 from pathalg.text import as_typed
 
 SLOT = "{}"
@@ -17,7 +17,7 @@ MAX_SETS = 20_000
 
 def for_each(
     run: TracedRun, paths: Paths | None, each: str, everywhere: bool
-) -> tuple[dict[str, Selection], Grid | None]:
+) -> tuple[dict[str, Selection], Grid | Senders]:
     """`everywhere` says that a patch can matter before the first token that differs."""
     if each == "position":
         return _by_position(run, paths, everywhere)
@@ -29,10 +29,9 @@ def for_each(
             raise name.excerpt.error(f"put a port or position after the {SLOT} in the pattern, not here")
     named = Selection(run.graph, PatternAutomaton(Pattern(each, (word,), (), (), None)), each)
     steps: list[Step] = [step for stage in named.lattice().stages for step in stage.steps]
-    senders = dict.fromkeys(
-        str(node_of(one)) for step in steps if word.matches(step, frozenset()) for one in singles(step)
-    )
-    return _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders}), None
+    nodes = (node_of(one) for step in steps if word.matches(step, frozenset()) for one in singles(step))
+    senders = {str(node): node for node in nodes}
+    return _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders}), senders
 
 
 def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple[dict[str, Selection], Grid]:
@@ -65,7 +64,9 @@ def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple
         for row, chosen in rows.items():
             patterns[f"{row}@{at}"], cells[f"{row}@{at}"] = chosen, (row, column)
     sets = _with_paths(run, patterns)
-    return sets, Grid({name: cells[name] for name in sets}, list(columns.values()))
+    cells = {name: cells[name] for name in sets}
+    filled = {row for row, _ in cells.values()}
+    return sets, Grid(cells, [row for row in rows if row in filled], list(columns.values()), in_stream=text is None)
 
 
 def _in_stream(run: TracedRun, layer: int, at: Position | None) -> str:

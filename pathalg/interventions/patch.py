@@ -135,10 +135,10 @@ def patch(
     if each is None:
         if isinstance(paths, str) and SLOT in paths:
             raise PathalgError(f"the pattern has {SLOT}: say what to put there, as in --each head")
-        sets, grid = {"": run.select(paths)}, None
+        sets = {"": run.select(paths)}
         binding: Binding | None = run.bind(sets[""], by_tokens=feed.needs_baseline)
     else:
-        (sets, grid), binding = for_each(run, paths, each, everywhere=not feed.needs_baseline), None
+        (sets, layout), binding = for_each(run, paths, each, everywhere=not feed.needs_baseline), None
     experiments = [replace(experiment(run, chosen, feed, binding), restore=restore) for chosen in sets.values()]
     outcome = conduct(run, experiments, measured, feed)
     setting = Setting(question, measured.quantity(run.question.target, run.question.versus), feed.words)
@@ -164,7 +164,7 @@ def patch(
         )
     if each is None:
         return patches[""]
-    return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).text, grid)
+    return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).text, layout)
 
 
 def _replacement(name: object, scale: object) -> Replacement:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pathalg.errors import PathalgError
+from pathalg.graph.nodes import Head, Mlp
 from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
 from pathalg.text import token_labels, visible
 
@@ -129,24 +130,25 @@ def layer_by_position(
 
 
 @rc_context(SETTINGS)
-def layer_by_head(values: Mapping[str, float], title: str) -> Figure:
-    """A heat map of values by component, named as in "9.9" and "m3"."""
+def layer_by_head(values: Mapping[Head | Mlp, float], title: str) -> Figure:
+    """A heat map of values by component."""
     figure, axes = new_figure(3.8, title)
     draw_layer_by_head(figure, axes, values)
     return figure
 
 
-def draw_layer_by_head(figure: Figure, axes: Axes, values: Mapping[str, float], reach: float | None = None) -> None:
+def draw_layer_by_head(
+    figure: Figure, axes: Axes, values: Mapping[Head | Mlp, float], reach: float | None = None
+) -> None:
     """MLPs, if there are any, take a last column."""
     if not values:
         raise PathalgError("there is no head or MLP to map: widen the pattern")
-    places = {name: name.removeprefix("m").partition(".") for name in values}
-    n_heads = max((int(head) + 1 for _, _, head in places.values() if head), default=0)
-    layers = sorted({int(layer) for layer, _, _ in places.values()})
-    mlps = any(not head for _, _, head in places.values())
+    n_heads = max((node.index + 1 for node in values if isinstance(node, Head)), default=0)
+    layers = sorted({node.layer for node in values})
+    mlps = any(isinstance(node, Mlp) for node in values)
     grid = [[math.nan] * (n_heads + mlps) for _ in range(layers[0], layers[-1] + 1)]
-    for name, (layer, _, head) in places.items():
-        grid[int(layer) - layers[0]][int(head) if head else n_heads] = values[name]
+    for node, value in values.items():
+        grid[node.layer - layers[0]][node.index if isinstance(node, Head) else n_heads] = value
     _heat(figure, axes, grid, reach, layers[0])
     ticks = range(0, n_heads, math.ceil(n_heads / 12) or 1)
     axes.set_xticks([*ticks, *[n_heads] * mlps], [*map(str, ticks), *["m"] * mlps])

@@ -17,7 +17,7 @@ from pathalg.graph.shape import DictionaryShape, Shape
 from pathalg.isolation import plain_torch
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
-from pathalg.paths.names import check, group_word
+from pathalg.paths.names import check, group_word, parse_one_head
 from pathalg.paths.notation import parse
 from pathalg.rendering.flow import Flow, Link, flows
 from pathalg.results.question import Question
@@ -122,7 +122,7 @@ def _of_edges(graph: Graph, scores: Mapping[tuple[Whole, Reader], float], captio
 
 def of_composition(composition: Composition, names: object) -> Flow:
     def place(name: str) -> tuple[Head, None]:
-        return Head(*map(int, name.split("."))), None
+        return parse_one_head(name, shape), None
 
     top, shape = inner(composition)
     graph = lower(shape, CONTRAST)

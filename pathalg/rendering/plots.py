@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
+from pathalg.graph.nodes import Head, Mlp, Position, StreamSite
 from pathalg.rendering.charts import (
     MAX_TICKS,
     UNSIGNED,
@@ -25,7 +27,7 @@ from pathalg.rendering.charts import (
 )
 from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
 from pathalg.results.explanation import Explanation
-from pathalg.results.figures import Faithfulness, Patch, Sum, Sweep, shown_groups
+from pathalg.results.figures import Faithfulness, Grid, Patch, Sum, Sweep, shown_groups
 from pathalg.results.ranking import Ranking
 from pathalg.results.readings import NODES_SHOWN, Comparison, Decoded, Nodes
 from pathalg.results.table import Record
@@ -148,21 +150,16 @@ def attention(result: Attention) -> Figure:
 
 def sweep_map(result: Sweep) -> Figure:
     effects = {name: patch.effect for name, patch in result.patches.items()}
-    grid, title = inner(result), f"Effect of patching\n{result.pattern[:60]}"
-    if grid is not None:
-        rows = sorted({row for row, _ in grid.cells.values()}, key=_depth)
-        values = {grid.cells[name]: effect for name, effect in effects.items()}
+    layout, title = inner(result), f"Effect of patching\n{result.pattern[:60]}"
+    if isinstance(layout, Grid):
+        values = {layout.cells[name]: effect for name, effect in effects.items()}
         title = "Effect of patching the residual stream" if result.pattern == "..." else title
-        return layer_by_position(values, rows, grid.columns, title, "effect")
-    if any(name[0] == "f" or (name[0] == "m" and "." in name) for name in effects):
-        largest = sorted(effects, key=lambda name: -abs(effects[name]))[:NODES_SHOWN]
-        return bars(largest, [effects[name] for name in largest], "effect", title)
-    return layer_by_head(effects, title)
-
-
-def _depth(row: str) -> tuple[int, bool]:
-    """Of a row such as "3._", "m3" or "resid_pre 3"."""
-    return int("".join(filter(str.isdigit, row)) or 0), row.startswith("m")
+        return layer_by_position(values, layout.rows, layout.columns, title, "effect")
+    wholes = {node: effects[name] for name in effects if isinstance(node := layout[name], Head | Mlp)}
+    if len(wholes) == len(effects):
+        return layer_by_head(wholes, title)
+    largest = sorted(effects, key=lambda name: -abs(effects[name]))[:NODES_SHOWN]
+    return bars(largest, [effects[name] for name in largest], "effect", title)
 
 
 def routes(result: Explanation) -> Figure:
@@ -185,11 +182,17 @@ def node_map(result: Nodes) -> Figure:
     return nodes_by_head(result) if list(inner(result).columns) in ([None], []) else nodes_by_position(result)
 
 
+def _by_component(result: Nodes) -> Iterator[tuple[Head | Mlp, Position | None, float]]:
+    """A dictionary on the stream is no component. An MLP is one, whether it is a step or a source."""
+    for _, node, position, value, _ in map(inner(result).entry, range(inner(result).size)):
+        if not isinstance(node, StreamSite):
+            yield node if isinstance(node, Head) else Mlp(node.layer or 0), position, value
+
+
 def nodes_by_head(result: Nodes) -> Figure:
-    values: dict[str, float] = defaultdict(float)
-    for _, component, _, value, _ in map(inner(result).entry, range(inner(result).size)):
-        if not component.startswith("f"):
-            values[component] += value
+    values: dict[Head | Mlp, float] = defaultdict(float)
+    for component, _, value in _by_component(result):
+        values[component] += value
     return layer_by_head(values, f"Sum of the paths through each head and MLP\n{_subset(result)}".strip())
 
 
@@ -198,11 +201,12 @@ def nodes_by_position(result: Nodes) -> Figure:
     if None in listed.columns:
         raise PathalgError("this map needs nodes with positions: give --positions")
     values: dict[tuple[str, str], float] = defaultdict(float)
-    for _, component, position, value, _ in map(listed.entry, range(listed.size)):
-        if not component.startswith("f"):
-            row = component if component.startswith("m") else f"heads {component.partition('.')[0]}"
-            values[row, listed.columns[position]] += value
-    rows = sorted({row for row, _ in values}, key=_depth)
+    depths = {}
+    for component, position, value in _by_component(result):
+        row = f"heads {component.layer}" if isinstance(component, Head) else str(component)
+        values[row, listed.columns[position]] += value
+        depths[row] = component.layer, isinstance(component, Mlp)
+    rows = sorted(depths, key=depths.__getitem__)
     columns = [column for column in listed.columns.values() if any((row, column) in values for row in rows)]
     return layer_by_position(
         values, rows, columns, f"Sum of the paths through each layer\n{_subset(result)}".strip(), "value"
@@ -256,7 +260,8 @@ def head_maps(result: Heads) -> Figure:
     keys = ("copying", "previous_token", "duplicate_token", "induction")
     for axes, key in zip(figure.subplots(2, 2).flat, keys, strict=True):
         axes.set_title(key.replace("_", " "))
-        draw_layer_by_head(figure, axes, {head["head"].split()[-1]: head[key] for head in result.heads}, 1.0)
+        scored = zip(inner(result), result.heads, strict=True)
+        draw_layer_by_head(figure, axes, {heads[-1]: scores[key] for heads, scores in scored}, 1.0)
     return figure
 
 
@@ -312,8 +317,8 @@ def eigenvalues(result: Heads) -> Figure:
     down, side = math.ceil(count / across), 1.2 if count > 1 else 3
     figure = Figure((across * side, down * (side + 0.1) + 0.45), layout="constrained")
     figure.suptitle("OV eigenvalues, and Σλ / Σ|λ|\nTo the right of the axis they copy.", fontsize=10)
-    for i, head in enumerate(result.heads):
-        axes, values = figure.add_subplot(down, across, i + 1), inner(result)[head["head"]]
+    for i, (head, values) in enumerate(zip(result.heads, inner(result).values(), strict=True)):
+        axes = figure.add_subplot(down, across, i + 1)
         reach = 1.1 * float(values.abs().max()) or 1.0
         for line in (axes.axhline, axes.axvline):
             line(0, color=FAINT, linewidth=0.8, zorder=0)

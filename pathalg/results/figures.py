@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 
 from pathalg.facade import Facade, inner
+from pathalg.graph.nodes import Crossed, Origin
 from pathalg.results.question import Question
 from pathalg.results.table import Record, Result, Table, decimals
 from pathalg.text import number, quoted, unbroken
@@ -163,11 +164,16 @@ class Grid:
     """Where each of a sweep's patches stands in a map of layers by positions."""
 
     cells: dict[str, tuple[str, str]]
+    rows: list[str]  # from input to output
     columns: list[str]
+    in_stream: bool  # each row is a point of the residual stream, and not a layer's components
+
+
+Senders = dict[str, Origin | Crossed]  # by the name of each one's patch
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Result, Facade[Grid | None]):
+class Sweep(Result, Facade[Grid | Senders]):
     """One pattern, patched once for each sender, or for each layer and position.
 
     Attributes:
@@ -186,7 +192,7 @@ class Sweep(Result, Facade[Grid | None]):
 
     patches: dict[str, Patch]
     pattern: str
-    _inner: Grid | None
+    _inner: Grid | Senders
 
     @property
     def senders(self) -> list[Record]:
@@ -230,7 +236,7 @@ class Sweep(Result, Facade[Grid | None]):
             for (name, p), effect in zip(ordered, decimals([p.effect for _, p in ordered]), strict=True)
         ]
         below = [f"clean {number(self.clean)}, baseline {number(self.baseline)}"]
-        if self._inner is not None and "{}" not in self.pattern:
+        if isinstance(self._inner, Grid) and self._inner.in_stream:
             below.append("Each patch takes only the paths that are at one position as the stream enters one layer.")
         return Table(inner(self._first).lines(self.pattern, self._first.restore), rows, below)
 
