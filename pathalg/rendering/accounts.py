@@ -35,15 +35,15 @@ def of_explanation(explanation: Explanation, caption: bool) -> graphviz.Digraph:
     boxes = [
         Box(
             name=group.name,
-            role=role,
+            role=layout.roles[j],
             members=group.members,
-            position=slot,
-            depth=depth,
-            mlp=not group.looks and "head" not in role,
+            position=layout.slots[j],
+            depth=layout.depths[j],
+            mlp=not layout.has_heads[j],
             sign=1 if group.value * layout.scale >= 0 else -1,
             notes=_notes(group, question.tokens),
         )
-        for group, slot, depth, role in zip(explanation.groups, layout.slots, layout.depths, layout.roles, strict=True)
+        for j, group in enumerate(explanation.groups)
     ]
     arrows = [Arrow(f["from"], f["to"], f["port"], f["value"] / layout.scale) for f in drawn_flows(explanation)]
     pairs = zip(question.tokens, question.baseline_tokens or [], strict=False)

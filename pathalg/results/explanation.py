@@ -107,6 +107,7 @@ class Layout:
     slots: list[int | None]  # for each group, the first row's slot that it works at
     depths: list[float]  # its mean layer
     roles: list[str]  # and what it is, in a word or two
+    has_heads: list[bool]
     scale: float  # the size that shares are of: the effect, unless that is near zero
 
 
@@ -184,7 +185,7 @@ class Explanation(Result, Facade[Layout]):
         rows = [
             {"group": "" if i else group.name, "what it is": line}
             for group in self.groups
-            for i, line in enumerate(group_lines(group))
+            for i, line in enumerate(_group_lines(group))
         ]
         return Table([*above, *verdict_lines(self)], rows, _key(self.groups))
 
@@ -271,13 +272,18 @@ def verdict_lines(explanation: Explanation) -> list[str]:
     ]
 
 
-def group_lines(group: Group) -> list[str]:
+def _group_lines(group: Group) -> list[str]:
     members = _few(group.members)
-    lines = [f"{group.description}: {members}" if members else group.description]
-    lines += [_look_line(look, group) for look in group.looks[:LOOKS_SHOWN]]
+    heading = f"{group.description}: {members}" if members else group.description
+    return [heading, *(f"- {line}" for line in what_it_does(group))]
+
+
+def what_it_does(group: Group) -> list[str]:
+    """Where its heads look, and which tokens it raises and lowers."""
+    lines = [_look_line(look, group) for look in group.looks[:LOOKS_SHOWN]]
     ways = {"raises": group.raises, "lowers": group.lowers}
     if said := [f"{way} {listed_tokens(tokens)}" for way, tokens in ways.items() if tokens]:
-        lines.append(f"- {'; '.join(said)}")
+        lines.append("; ".join(said))
     return lines
 
 
@@ -296,7 +302,7 @@ def _look_line(look: Record, group: Group) -> str:
     verb = "attend" if len(look["heads"]) > 1 else "attends"
     moves_about = len(group.tokens) > 1 or len({other["from"] for other in group.looks}) > 1
     start = f" from {look['from']}" if moves_about else ""
-    return f"- {who}{role} {verb}{start} to {ours} {unbroken('/ ' + theirs)}"
+    return f"{who}{role} {verb}{start} to {ours} {unbroken('/ ' + theirs)}"
 
 
 def _key(groups: list[Group]) -> list[str]:

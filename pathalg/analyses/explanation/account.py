@@ -21,7 +21,7 @@ from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import word
+from pathalg.graph.nodes import Head, node_of, word
 from pathalg.interventions.patch import both_ways
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import select
@@ -148,6 +148,7 @@ def _described(run: TracedRun, groups: Sequence[Members], found: Routes, effect:
         slots=[next(iter(describer.slots(j)), None) for j in range(len(groups))],
         depths=[group.depth for group in groups],
         roles=list(map(short_role, described, groups)),
+        has_heads=[any(isinstance(node_of(node.item), Head) for node in group.nodes) for group in groups],
         scale=effect.scale,
     )
     return described, layout

@@ -11,7 +11,7 @@ from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
-from pathalg.graph.nodes import Head, Path, Position, Step, Unit, node_of, placed_items
+from pathalg.graph.nodes import Crossed, Head, Origin, Path, Position, Source, Step, Unit, node_of, placed_items
 from pathalg.paths.names import graph_for
 from pathalg.paths.notation import parse_word
 from pathalg.paths.positions import Resolution, template
@@ -24,7 +24,7 @@ from pathalg.rendering.page.attention import MAX_QUERIES, MAX_ROWS, row_record
 from pathalg.rendering.page.inside import Inside, holder
 from pathalg.rendering.page.places import Membership
 from pathalg.rendering.page.routes import Valued, groups_crossed, placed, stretches
-from pathalg.results.explanation import Explanation, Group, group_lines, verdict_lines
+from pathalg.results.explanation import Explanation, Group, verdict_lines, what_it_does
 from pathalg.results.ranking import Ranking
 from pathalg.results.table import Record
 from pathalg.search.ranking import CANCELLING, rank
@@ -89,7 +89,7 @@ class _Contents:
         members = [member for group in groups for member in group.members]
         nodes = [str(node) for row in ranking for node in row.path.nodes]
         self.inside = Inside(run, self.membership.resolution, {*members, *nodes})
-        self.named: dict[str, object] = {}
+        self.kinds: dict[str, str] = {}  # of each component that is named
         self.queries: dict[Head, dict[Position, None]] = defaultdict(dict)
         context, paths = inner(ranking), [row.path for row in ranking]
         self.listed = [
@@ -144,14 +144,13 @@ class _Contents:
 
     def components(self) -> Record:
         """Every dictionary is here, though no listed path may name it."""
-        dictionaries = {name: None for name in self.inside.units if name.startswith("f")}
-        records = {}
-        for name, node in (dictionaries | self.named).items():
-            record = records[name] = self.inside.record(name) | {"kind": _kind(name, node)}
-            if isinstance(node, Head):
-                shown = [self.inside.strongest(node), *self.queries[node]]
-                self.queries[node] = dict.fromkeys(at for at in shown if at is not None)
-                record["positions"] = list(self.queries[node])
+        loaded = (f"f{dictionary.layer}" for dictionary in self.run.graph.shape.dictionaries)
+        kinds = {name: "dictionary" for name in loaded if name in self.inside.units} | self.kinds
+        records = {name: self.inside.record(name) | {"kind": kind} for name, kind in kinds.items()}
+        for head, positions in self.queries.items():
+            shown = [self.inside.strongest(head), *positions]
+            self.queries[head] = dict.fromkeys(at for at in shown if at is not None)
+            records[str(head)]["positions"] = list(self.queries[head])
         return records
 
     def rows(self) -> list[Record]:
@@ -184,9 +183,10 @@ class _Contents:
         read = self.membership.resolution.labels(template(example))[example.prompt_length - 1]
         return [None] * (len(path.nodes) - last) + [read] * last
 
-    def _note(self, node: object, at: Position | None) -> Position | None:
-        self.named[str(node)] = node
-        self.named.setdefault(holder(node), None)
+    def _note(self, node: Origin | Crossed, at: Position | None) -> Position | None:
+        self.kinds[str(node)] = _kind(node)
+        if isinstance(node, Unit):
+            self.kinds[holder(node)] = "dictionary" if node.kind == "f" else "mlp"
         if isinstance(node, Head):
             at = self.inside.strongest(node) if at is None else at
             self.queries[node] |= {} if at is None else {at: None}
@@ -206,7 +206,7 @@ class _Contents:
         return {
             "name": _shown(group.name),
             "description": _shown(group.description),
-            "lines": [_shown(line).lstrip("- \xa0") for line in group_lines(group)[1:]],
+            "lines": list(map(_shown, what_it_does(group))),
             "pattern": f"through {group.pattern}",
             "value": group.value,
             "members": members,
@@ -226,10 +226,12 @@ def _own_groups(run: TracedRun, names: object) -> tuple[dict[str, str] | None, l
         return None, [_shown(f"{note} To explain by your own groups, mend this: {reason}.")]
 
 
-def _kind(name: str, node: object) -> str:
+def _kind(node: Origin | Crossed) -> str:
     if isinstance(node, Unit):
         return "feature" if node.kind == "f" else "neuron"
-    return "head" if isinstance(node, Head) else {"m": "mlp", "f": "dictionary"}.get(name[0], "source")
+    if isinstance(node, Source) and node.kind != "m":
+        return "source"
+    return "head" if isinstance(node, Head) else "mlp"
 
 
 def _shown(text: str) -> str:
