@@ -278,3 +278,14 @@ def test_a_maps_rows_run_from_input_to_output(rule):
     assert sorted(rows(pa.patch(run, "through {}", each="m0.3-4"))) == ["m0.3", "m0.4"]
     grid = pa.render(pa.nodes(run)).axes[0].images[0].get_array()
     assert grid[1].tolist() == pytest.approx([pa.evaluate(run, f"through {node}") for node in ("1.0", "1.1", "m1")])
+
+
+@pytest.mark.filterwarnings("ignore:.*cancel heavily")
+@pytest.mark.parametrize("everything", ["…", "_*"])
+def test_all_paths_are_no_subset_however_they_are_spelt(everything):
+    run = pa.trace(tiny.model("gpt2"), [5, 9, 3], 3, 4, [5, 2, 8])
+    ranking = pa.rank(run, everything, 2)
+    assert "over 196 paths; the two" in str(ranking)
+    assert "of the set" not in pa.render(ranking).source
+    assert "\n" not in pa.render(pa.nodes(run, everything)).axes[0].get_title()
+    assert pa.render(pa.patch(run, everything, each="position")).axes[0].get_title().endswith("the residual stream")

@@ -10,6 +10,7 @@ from pathalg.graph.rules import PORTS
 from pathalg.text import visible
 
 MAX_PATTERN_LENGTH = 20_000
+EVERYTHING = "..."  # the text of the set of all paths, however its pattern spelt that
 CLAUSES = ("through", "avoiding", "order")
 
 Span = tuple[int, int]  # an inclusive range; of positions, negative ones count from the end

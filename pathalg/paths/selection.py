@@ -16,7 +16,7 @@ from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, Patte
 from pathalg.paths.circuit_file import is_circuit_file, read_circuit
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
-from pathalg.paths.notation import Held, Name, Pattern, Where, parse
+from pathalg.paths.notation import EVERYTHING, Held, Name, Pattern, Where, parse
 from pathalg.text import counted, magnitude
 
 MAX_TERMS = 100_000
@@ -153,7 +153,9 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> Select
 def _of_pattern(graph: Graph, text: str, rule_given: bool) -> Selection:
     """Remembered with its lattices, since every run asks for all paths, and a script asks one thing of many runs."""
     pattern = parse(text)
-    return Selection(graph, PatternAutomaton(pattern), pattern.text, rule_given)
+    return Selection(
+        graph, PatternAutomaton(pattern), EVERYTHING if pattern.is_everything else pattern.text, rule_given
+    )
 
 
 def _moved(paths: Selection, graph: Graph) -> Selection:

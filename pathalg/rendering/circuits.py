@@ -18,7 +18,7 @@ from pathalg.isolation import plain_torch
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
 from pathalg.paths.names import check, group_word, parse_one_head
-from pathalg.paths.notation import parse
+from pathalg.paths.notation import EVERYTHING, parse
 from pathalg.rendering.flow import Flow, Link, flows
 from pathalg.results.question import Question
 from pathalg.results.ranking import Ranked, Ranking, Rows
@@ -47,7 +47,7 @@ def of_ranking(ranking: Ranking, names: object, rows: Sequence[Ranked] | None = 
     what = f"{'top ' * (shown[:1] == ranking.rows[:1])}{counted(len(shown), 'path')}"
     question, drawn = inner(ranking).question, math.fsum(row.value for row in shown)
     lines = _caption(question, what, drawn, ranking.total)
-    if ranking.pattern != "...":
+    if ranking.pattern != EVERYTHING:
         subset = f"of the set '{ranking.pattern}', whose sum is {_short(ranking.total)}"
         lines = [*question_caption(question, ranking.output), lines[-1], subset]
     return of_paths(inner(ranking).graph, [(row.path, row.value) for row in shown], lines, ranking.tokens, names)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
 from pathalg.graph.nodes import Head, Mlp, Position, StreamSite
+from pathalg.paths.notation import EVERYTHING
 from pathalg.rendering.charts import (
     MAX_TICKS,
     UNSIGNED,
@@ -153,7 +154,7 @@ def sweep_map(result: Sweep) -> Figure:
     layout, title = inner(result), f"Effect of patching\n{result.pattern[:60]}"
     if isinstance(layout, Grid):
         values = {layout.cells[name]: effect for name, effect in effects.items()}
-        title = "Effect of patching the residual stream" if result.pattern == "..." else title
+        title = "Effect of patching the residual stream" if result.pattern == EVERYTHING else title
         return layer_by_position(values, layout.rows, layout.columns, title, "effect")
     wholes = {node: effects[name] for name in effects if isinstance(node := layout[name], Head | Mlp)}
     if len(wholes) == len(effects):
@@ -224,7 +225,7 @@ def node_bars(result: Nodes) -> Figure:
 
 
 def _subset(result: Nodes) -> str:
-    return "" if result.pattern == "..." else result.pattern[:60]
+    return "" if result.pattern == EVERYTHING else result.pattern[:60]
 
 
 def decoded(result: Decoded) -> Figure:

@@ -13,6 +13,7 @@ from pathalg.facade import Facade
 from pathalg.graph.lower import Graph, Split, lower
 from pathalg.graph.rules import RULES
 from pathalg.graph.shape import Shape
+from pathalg.paths.notation import EVERYTHING
 from pathalg.results import saved
 from pathalg.results.question import Question
 from pathalg.results.table import Record, Result, Table
@@ -187,7 +188,7 @@ class Ranking(Result, Facade[Context]):
             }
             for i, row in enumerate(self.rows, 1)
         ]
-        subset = "" if self.pattern == "..." else f" in {brief(visible(self.pattern), 200)}"
+        subset = "" if self.pattern == EVERYTHING else f" in {brief(visible(self.pattern), 200)}"
         if not self.complete:
             status = "The search stopped early: larger paths may be missing."
         elif self.bound is None:
