@@ -53,6 +53,16 @@ def test_a_tensor_that_is_changed_does_not_change_the_run():
             get()
 
 
+def test_a_runs_heads_are_named_as_in_a_pattern():
+    run = pa.trace(tiny.model("gpt2"), IDS, 3)
+    expected = tiny.oracle("gpt2")(torch.tensor([IDS]), output_attentions=True).attentions[1][0]
+    assert all(close(run.pattern(layer), expected) for layer in ("1", "1._", "L1H_", "a1.h_"))
+    assert close(run.pattern("L1H0"), expected[0])
+    for head, says in (("2._", "no head 2._"), *((text, "one head") for text in ("_.0", "1.0-1", "m1", "0.0 1.0"))):
+        with pytest.raises(pa.PathalgError, match=says):
+            run.pattern(head)
+
+
 def centred(logits):
     return logits - logits.mean()
 

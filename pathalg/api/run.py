@@ -24,7 +24,7 @@ from pathalg.loading.prompts.cells import plain
 from pathalg.loading.questions import Reader, one_of
 from pathalg.measures import LogProbability, MeasureLike, measure_from
 from pathalg.memory import DEFAULT_BUDGET, budget
-from pathalg.paths.names import parse_layer, parse_one_head
+from pathalg.paths.names import parse_head_or_layer, parse_layer
 from pathalg.progress import track
 from pathalg.results.table import wrapped
 
@@ -170,10 +170,10 @@ class Run(Facade[TracedRun]):
     def _head(self, head: str | int) -> tuple[int, int | slice]:
         if isinstance(head, float):
             raise PathalgError(f"the head is the number {head}: write it as text, such as '9.10', which is not '9.1'")
-        if not isinstance(head, str) or head.removesuffix("._").isdecimal():
-            return self._layer(int(head.removesuffix("._")) if isinstance(head, str) else head), slice(None)
-        one = parse_one_head(head, self._inner.graph.shape)
-        return one.layer, one.index
+        if not isinstance(head, str) or head.isdecimal():
+            return self._layer(int(head) if isinstance(head, str) else head), slice(None)
+        layer, index = parse_head_or_layer(head, self._inner.graph.shape)
+        return layer, slice(None) if index is None else index
 
     def _activations(self, baseline: object, row: object) -> Activations:
         """The two latest forward passes are kept."""

@@ -159,6 +159,18 @@ def parse_one_head(text: str, shape: Shape) -> Head:
     return head
 
 
+def parse_head_or_layer(text: str, shape: Shape) -> tuple[int, int | None]:
+    """The layer and index of a head such as `9.9`. All of a layer's heads, `9._`, have the index None."""
+    repair = "name one head, such as 9.9, or all of a layer's, such as 9._"
+    name, *others = parse_word(text, repair).names
+    spans = (name.layers, name.heads or (0, 0))
+    if others or name.kind != "head" or name.port or name.positions or any(not s or s[0] != s[1] for s in spans):
+        raise name.excerpt.error(repair)
+    check(name, lower(shape, FROZEN))
+    assert name.layers is not None
+    return name.layers[0], None if name.heads is None else name.heads[0]
+
+
 def parse_path(text: str, graph: Graph) -> Path:
     """One whole path, as it prints."""
     first, *later = names = single_names(text, graph)
