@@ -100,3 +100,11 @@ def test_a_new_field_of_a_shape_strands_no_file(file, monkeypatch):
     later = dataclasses.make_dataclass("Shape", [("experts", int, 1)], bases=(saved.Shape,), frozen=True)
     monkeypatch.setattr(saved, "Shape", later)
     assert pa.Ranking.load(DATA / file).to_dict() == reference(file)
+
+
+def test_a_ranking_of_format_1_says_what_it_explains(tmp_path):
+    fields = reference("ranking-format-1.json") | {"measure": "logprob", "target": '"B"', "versus": '"C"'}
+    (tmp_path / "a.json").write_text(json.dumps(fields))
+    ranking = pa.Ranking.load(tmp_path / "a.json")
+    assert 'explains: the change in the log-probability of "B" less that of "C"' in str(ranking)
+    assert ranking.to_dict() == fields

@@ -9,7 +9,7 @@ from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 
 BEFORE_THE_CAP = "Paths add up to the logit before the model's final cap."
-_OPTIONAL = ("columns", "quantity", "behaviour", "alignment", "pos", "dictionaries")
+_OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Question:
     versus: str | None
     notes: list[str]
     columns: dict[str, str] | None = None  # for rows from a data set, the source of each of our columns
-    quantity: str | None = None  # the measure in words
+    quantity: str = ""  # the measure in words
     behaviour: Record | None = None  # what the model predicts
     alignment: dict[str, list[int]] | None = None  # of an unequal pair: each run's position id in each slot
     pos: float | None = None  # if any pair is unequal, the sum of the paths from `pos`
@@ -36,9 +36,7 @@ class Question:
         return replace(self, rule=CONTRAST.name, notes=[note for note in self.notes if note != BEFORE_THE_CAP])
 
     def explained(self) -> str:
-        name = "log-probability" if self.measure == "logprob" else self.measure
-        quantity = self.quantity or f"{name} of {self.target}" + (f" less that of {self.versus}" if self.versus else "")
-        return ("change in the " if RULES[self.rule].uses_baseline else "") + quantity
+        return ("change in the " if RULES[self.rule].uses_baseline else "") + self.quantity
 
     def output(self, value: float) -> str:
         """What the paths should add up to, as the forward pass gave it."""

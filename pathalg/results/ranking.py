@@ -168,7 +168,7 @@ class Ranking(Result, Facade[Context]):
     def _fields(self) -> Record:
         names = ("pattern", "set_size", "output", "total", "remainder", "proven", "bound", "complete", "paths", "shape")
         context = self._inner
-        written = context.question.fields() | {name: getattr(self, name) for name in names}
+        written = saved.question_fields(context.question, context.format) | {n: getattr(self, n) for n in names}
         if context.format == 1:
             return written
         split = [f"{kind}{layer}" for kind, layer in sorted(context.split)]

@@ -72,6 +72,10 @@ def shape_fields(shape: Shape, format: int) -> Record:
     return written | ({"dictionaries": list(map(vars, shape.dictionaries))} if format > 1 else {})
 
 
+def question_fields(question: Question, format: int) -> Record:
+    return {name: value for name, value in question.fields().items() if name in _QUESTION[format]}
+
+
 def read_ranking(file: files.PathLike) -> SavedRanking:
     content = files.read_object(file)
     if "paths" not in content:
@@ -93,7 +97,7 @@ def _read(content: Record) -> SavedRanking:
         raise PathalgError(f"it has format {format}, and this pathalg reads 1 to {FORMAT}")
     described = _checked(content.get("shape"), _SHAPE[format], "shape")
     dictionaries = tuple(DictionaryShape(**each) for each in described.pop("dictionaries", ()))
-    shape, question = Shape(**described, dictionaries=dictionaries), Question(**_checked(content, _QUESTION[format]))
+    shape, question = Shape(**described, dictionaries=dictionaries), _question(_checked(content, _QUESTION[format]))
     by_slot = [question.baseline_tokens, *(question.alignment or {}).values()]
     if any(each is not None and len(each) != len(question.tokens) for each in by_slot):
         raise PathalgError("its prompt and baseline differ in length")
@@ -113,6 +117,15 @@ def _read(content: Record) -> SavedRanking:
     if len({row["path"].positions is None for row in rows}) > 1:
         raise PathalgError("only some of its paths have positions")
     return SavedRanking(format, question, shape, graph.unequal, graph.split, rows, _checked(content, _FIGURES), by_row)
+
+
+def _question(fields: Record) -> Question:
+    """Format 1 has only the measure's name, from which its words are made as release 0.1.0 made them."""
+    if fields.get("quantity") is None:
+        words = "log-probability" if fields["measure"] == "logprob" else fields["measure"]
+        rival = f" less that of {fields['versus']}" if fields["versus"] else ""
+        fields = fields | {"quantity": f"{words} of {fields['target']}{rival}"}
+    return Question(**fields)
 
 
 def _checked(value: Any, kind: Any, name: str = "") -> Any:

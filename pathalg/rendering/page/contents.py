@@ -55,7 +55,8 @@ def gather(run: TracedRun, request: Request) -> Record:
     top = whole("top", request.top, 1, MAX_PATHS)
     ranking = rank(run, request.paths, top, request.positions, request.prove, request.check, request.split)
     chosen = run.select(request.paths, request.split)
-    explanation, notes = None, []
+    explanation = None
+    notes: list[str] = []
     if run.graph.rule.uses_baseline:
         groups, notes = _own_groups(run, request.names)
         explanation = explain(run, GROUPS, ROUTES, groups, request.check, request.split)
