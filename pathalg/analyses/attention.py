@@ -1,7 +1,7 @@
 """Attention patterns of heads and virtual heads, plain and value-weighted."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import matmul
 from typing import Any
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from pathalg.arguments import flag
 from pathalg.components.contract import Pass
-from pathalg.components.transformer import final_stream
+from pathalg.components.transformer import Embedded, embed, forward
+from pathalg.engine.run import TracedRun
 from pathalg.facade import Facade
+from pathalg.graph.examples import Tokens
 from pathalg.graph.nodes import Head
 from pathalg.graph.weights import Weights
 from pathalg.loading.model import LoadedModel
@@ -87,17 +89,38 @@ def attention(
 def head_patterns(
     weights: Weights, sequences: Sequence[Sequence[int]], heads: Collection[Head]
 ) -> tuple[dict[Head, Tensor], dict[Head, Tensor]]:
-    """Each head's pattern [batch, destination, source], and the norms of its values [batch, source]."""
+    """Each head's pattern [batch, destination, source], and the norms of its values [batch, source], on sequences of
+    one length."""
+    runs = [[Tokens.plain(tuple(ids)) for ids in sequences]]
+    patterns, sizes = _attend(weights, embed(weights, runs, [0] * len(sequences)), heads)
+    return {head: patterns[head][0] for head in heads}, {head: sizes[head][0] for head in heads}
+
+
+def row_patterns(run: TracedRun, row: int, heads: Collection[Head]) -> dict[Head, Tensor]:
+    """Each head's pattern in one row, as [run, query, key] over its slots."""
+    example, weights = run.rows[row].examples[0], run.executor.weights
+    runs = [[example.prompt], [example.baseline]] if example.baseline else [[example.prompt]]
+    start = min(example.first_difference, len(example.prompt) - 1) if example.baseline else 0
+    patterns, _ = _attend(weights, embed(weights, runs, [0], start), heads)
+    return {head: pattern[:, 0].cpu() for head, pattern in patterns.items()}
+
+
+def _attend(
+    weights: Weights, embedded: Embedded, heads: Collection[Head]
+) -> tuple[dict[Head, Tensor], dict[Head, Tensor]]:
+    """A forward pass as far as the last of the heads. Their patterns are [run, batch, query, key], and the norms of
+    their values [run, batch, key]."""
     patterns, sizes = {}, {}
 
     def keep(passes: list[Pass]) -> None:
         for done in passes:
             for head in heads:
                 if done.layer.members.unit_of(head) is not None:
-                    patterns[head] = done.tensors["pattern"][0, :, head.index].clone()
-                    sizes[head] = done.tensors["v"][0, :, :, head.index].norm(dim=-1)
+                    patterns[head] = done.tensors["pattern"][:, :, head.index].clone()
+                    sizes[head] = done.tensors["v"][..., head.index, :].norm(dim=-1)
 
-    final_stream(weights, sequences, keep)
+    needed = max((head.layer + 1 for head in heads), default=0)
+    forward(replace(weights.network, layers=weights.network.layers[:needed]), embedded, keep)
     return patterns, sizes
 
 

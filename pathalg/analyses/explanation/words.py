@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
 from torch import Tensor
 
+from pathalg.analyses.attention import row_patterns
 from pathalg.analyses.explanation.groups import Members, is_numbered
 from pathalg.analyses.explanation.looks import Gaze, mean_weight
 from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import quick_roles
-from pathalg.components.contract import Pass
-from pathalg.components.transformer import embed, forward
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import TracedRun
 from pathalg.graph.nodes import Head, Step, Unit, node_of
@@ -147,24 +145,7 @@ class Describer:
     @cached_property
     def _patterns(self) -> dict[Head, Tensor]:
         components = {node_of(node.item) for group in self.groups for node in group.nodes}
-        return patterns_of(self.run, 0, {head for head in components if isinstance(head, Head)})
-
-
-def patterns_of(run: TracedRun, row: int, heads: set[Head]) -> dict[Head, Tensor]:
-    """Each head's pattern in one row, as [run, query, key] over its slots."""
-    example, weights, patterns = run.rows[row].examples[0], run.executor.weights, {}
-    runs = [[example.prompt], [example.baseline]] if example.baseline else [[example.prompt]]
-    start = min(example.first_difference, len(example.prompt) - 1) if example.baseline else 0
-
-    def keep(passes: list[Pass]) -> None:
-        for done in passes:
-            for head in heads:
-                if (unit := done.layer.members.unit_of(head)) is not None:
-                    patterns[head] = done.tensors["pattern"][:, 0, unit].cpu()
-
-    needed = max((head.layer + 1 for head in heads), default=0)
-    forward(replace(weights.network, layers=weights.network.layers[:needed]), embed(weights, runs, [0], start), keep)
-    return patterns
+        return row_patterns(self.run, 0, {head for head in components if isinstance(head, Head)})
 
 
 def _sizes(nodes: Sequence[NodeValue], key: Callable[[NodeValue], T]) -> dict[T, float]:

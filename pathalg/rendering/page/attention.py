@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
-from pathalg.analyses.explanation.words import patterns_of
+from pathalg.analyses.attention import row_patterns
 from pathalg.engine.run import TracedRun
 from pathalg.graph.examples import Tokens
 from pathalg.graph.nodes import Head, Position
@@ -25,7 +25,7 @@ def row_record(
     example = run.rows[row].examples[0]
     slots = slots_by_position(template(example), resolutions)
     runs = [example.prompt, *([example.baseline] if example.baseline and run.graph.rule.uses_baseline else [])]
-    patterns = patterns_of(run, row, set(queries)) if queries else {}
+    patterns = row_patterns(run, row, set(queries)) if queries else {}
     labels = token_labels(_own_tokens(run, example.prompt))
     return {
         "tokens": [visible(labels[position]) for position in example.prompt.positions],
