@@ -6,10 +6,9 @@ from pathalg.arguments import whole
 from pathalg.engine.nodes import NodeValues, node_sums
 from pathalg.engine.run import TracedRun
 from pathalg.graph.nodes import Position, Whole, node_of, whole_of, word
-from pathalg.paths.positions import Resolution, label_order, template
+from pathalg.paths.positions import template
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import NodeList, Nodes
-from pathalg.text import as_typed
 
 
 def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, split: object) -> Nodes:
@@ -20,9 +19,8 @@ def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, s
     sums, totals = node_sums(run, run.bind(chosen), resolution, everything=chosen.is_everything)
     run.audit(totals if chosen.is_everything else run.totals())
     values = NodeValues(sums.without_embeddings(), len(run.rows))
-    tokens = tokens_by_label(run, resolution)
-    labels = sorted({label for _, _, label in sums.sums}, key=label_order)
-    columns = {at: f"{at}: {as_typed(tokens.get(at, [])).strip()}" for at in labels}
+    labels = {label for _, _, label in sums.sums}
+    columns = resolution.columns(labels, template(run.rows[0].examples[0]), run.question.tokens)
     listed = NodeList(
         run.question, len(values), top, partial(_entry, values, run.graph.rule.name), columns, bool(chosen.graph.split)
     )
@@ -38,11 +36,3 @@ def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, Whole, Position 
         node.value,
         node.standard_error,
     )
-
-
-def tokens_by_label(run: TracedRun, resolution: Resolution) -> dict[Position | None, list[str]]:
-    """The first row's."""
-    tokens: dict[Position | None, list[str]] = {}
-    for label, token in zip(resolution.labels(template(run.rows[0].examples[0])), run.question.tokens, strict=True):
-        tokens.setdefault(label, []).append(token)
-    return tokens

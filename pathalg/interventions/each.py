@@ -6,10 +6,9 @@ from pathalg.errors import PathalgError
 from pathalg.graph.nodes import Position, Step, node_of, singles
 from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
-from pathalg.paths.positions import label_order, template
+from pathalg.paths.positions import template
 from pathalg.paths.selection import Paths, Selection
 from pathalg.results.figures import Grid, Senders
-from pathalg.text import as_typed
 
 SLOT = "{}"
 MAX_SETS = 20_000
@@ -42,10 +41,7 @@ def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple
     labels: set[Position | None] = set()
     for example in (example for row in run.rows for example in row.examples):
         labels.update(resolution.labels(template(example))[0 if everywhere else first_slot(example, run.graph) :])
-    tokens: dict[Position | None, list[str]] = {}
-    for label, token in zip(resolution.labels(template(first)), run.question.tokens, strict=True):
-        tokens.setdefault(label, []).append(token)
-    columns = {at: f"{at}: {as_typed(tokens.get(at, [])).strip()}" for at in sorted(labels, key=label_order)}
+    columns = resolution.columns(labels, template(first), run.question.tokens)
 
     text = paths if isinstance(paths, str) and SLOT in paths else None
     cells: dict[str, tuple[str, str]] = {}

@@ -1,6 +1,7 @@
 """What the slots of an example are called: by number, and by how they stand to the tokens that differ."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from pathalg.errors import PathalgError
 from pathalg.graph.examples import Example
 from pathalg.graph.nodes import Position
 from pathalg.paths.notation import NAMED_POSITIONS, Name, Where
+from pathalg.text import as_typed
 
 Template = tuple[int, tuple[str, ...]]  # an example's end and its slots' names: all that its positions depend on
 
@@ -84,6 +86,15 @@ class Resolution:
             for layout in self.templates
             for slot, label in enumerate(self.labels(layout))
         )
+
+    def columns(
+        self, labels: Iterable[Position | None], layout: Template, tokens: Sequence[str]
+    ) -> dict[Position | None, str]:
+        """A map's heading for each label, in reading order, with the text that it stands for in one example."""
+        texts: dict[Position | None, list[str]] = defaultdict(list)
+        for label, token in zip(self.labels(layout), tokens, strict=True):
+            texts[label].append(token)
+        return {at: f"{at}: {as_typed(texts[at]).strip()}" for at in sorted(labels, key=label_order)}
 
     @cached_property
     def _equally_long(self) -> bool:
