@@ -78,14 +78,17 @@ class Resolution:
             return range(len(names))
         return [slot - end if slot < end else f"+{slot - end + 1}" for slot in range(len(names))]
 
+    def classes(self, places: Collection[Where]) -> dict[Position | None, set[frozenset[Where]]]:
+        """For each label, the classes that its slots fall into among a pattern's positions."""
+        found = defaultdict(set)
+        for layout in self.templates:
+            for slot, label in enumerate(self.labels(layout)):
+                found[label].add(held(places, layout, slot))
+        return found
+
     def respects(self, places: Collection[Where]) -> bool:
         """Whether slots with one label are alike to a pattern, so that each labelled path is in its set or out."""
-        seen: dict[Position | None, frozenset[Where]] = {}
-        return all(
-            seen.setdefault(label, held(places, layout, slot)) == held(places, layout, slot)
-            for layout in self.templates
-            for slot, label in enumerate(self.labels(layout))
-        )
+        return all(len(classes) == 1 for classes in self.classes(places).values())
 
     def columns(
         self, labels: Iterable[Position | None], layout: Template, tokens: Sequence[str]

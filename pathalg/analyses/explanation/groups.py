@@ -11,7 +11,7 @@ from pathalg.errors import PathalgError, brief
 from pathalg.graph.nodes import REST, Head, Mlp, Step, Unit, node_of, word
 from pathalg.paths.names import group_word
 from pathalg.paths.notation import Word, parse_word
-from pathalg.paths.positions import Resolution, held, label_order
+from pathalg.paths.positions import Resolution, label_order
 
 MAX_GROUPS = 10
 LEAST_SHARE = 0.04  # of the effect, for a node to join a group
@@ -138,13 +138,10 @@ def given_groups(words: Mapping[str, str], values: NodeValues, resolution: Resol
     """From input to output. A node is a group's if any slot in its class of positions is."""
     groups = [Members(name, text, parse_word(text, ""), []) for name, text in words.items()]
     places = {name.positions for group in groups for name in group.word.names if name.positions}
-    places_of = defaultdict(set)
-    for layout in resolution.templates:
-        for slot, label in enumerate(resolution.labels(layout)):
-            places_of[label].add(held(places, layout, slot))
+    classes = resolution.classes(places)
     for i in range(len(values)):
         node = values[i]
         for group in groups:
-            if any(group.word.matches(node.item, where) for where in places_of[node.position]):
+            if any(group.word.matches(node.item, where) for where in classes[node.position]):
                 group.nodes.append(node)
     return sorted(groups, key=lambda group: group.depth)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pathalg.graph.nodes import Item, Position
-from pathalg.paths.notation import Held, Word
-from pathalg.paths.positions import Resolution, Template, held
+from pathalg.paths.notation import Word
+from pathalg.paths.positions import Resolution, Template
 
 
 class Membership:
@@ -15,10 +15,7 @@ class Membership:
         self.words, self.resolution = words, resolution
         places = {name.positions for word in words for name in word.names if name.positions}
         self.is_exact = resolution.respects(places)  # each position lies wholly inside or outside every group
-        self._classes: dict[Position | None, set[Held]] = defaultdict(set)
-        for layout in resolution.templates:
-            for slot, label in enumerate(resolution.labels(layout)):
-                self._classes[label].add(held(places, layout, slot))
+        self._classes = resolution.classes(places)
 
     @staticmethod
     def coarsest(words: Sequence[Word], templates: frozenset[Template]) -> "Membership":
