@@ -182,8 +182,7 @@ class Run(Facade[TracedRun]):
         slots = example.baseline if flag("baseline", baseline) else example.prompt
         if slots is None:
             raise PathalgError("this run has no baseline: give one to trace")
-        own = dict(zip(slots.positions[: example.prompt_length], slots.ids, strict=False))
-        tokens = Tokens.plain(tuple(own.values()))
+        tokens = Tokens.plain(slots.cut(example.prompt_length).own_ids)
         if tokens not in self._latest:
             self._latest = dict(list(self._latest.items())[-1:]) | {
                 tokens: Activations.of(run.executor.weights, [tokens])

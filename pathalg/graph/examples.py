@@ -4,12 +4,17 @@ A prompt and its baseline share one row of slots. Where one is shorter it repeat
 that is repeated n times, with the score of its keys lowered by log n, changes nothing in a model's output.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 MEAN_TOKEN = -1  # stands for the mean of all embeddings
+
+
+def copies(positions: Sequence[int]) -> list[int]:
+    """The slots that only repeat the token before them, given one run's position id in each slot."""
+    return [slot for slot in range(1, len(positions)) if positions[slot] == positions[slot - 1]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def own_ids(self) -> tuple[int, ...]:
+        """Without the copies."""
+        repeated = set(copies(self.positions))
+        return tuple(token for slot, token in enumerate(self.ids) if slot not in repeated)
 
     def followed_by(self, ids: tuple[int, ...]) -> "Tokens":
         first = self.positions[-1] + 1

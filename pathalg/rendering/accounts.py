@@ -50,14 +50,10 @@ def of_explanation(explanation: Explanation, caption: bool) -> graphviz.Digraph:
     changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
     output = as_typed([question.target + (f" vs {question.versus}" if question.versus else "")]) or question.measure
     lines = [*question_caption(question, explanation.total), *WARNINGS.get(explanation.verdict, [])]
-    copies = [_copies(positions) for positions in (question.alignment or {}).values()]
+    copies = [question.copies(run) for run in question.alignment or ()]
     return draw(
         boxes, arrows, question.tokens, changed, question.baseline_tokens, output, lines if caption else [], copies
     )
-
-
-def _copies(positions: list[int]) -> list[int]:
-    return [slot for slot in range(1, len(positions)) if positions[slot] == positions[slot - 1]]
 
 
 def _notes(group: Group, tokens: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
 
+from pathalg.graph.examples import copies
 from pathalg.graph.rules import CONTRAST, RULES
 from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
@@ -51,7 +52,12 @@ class Question:
     def own_tokens(self, run: str) -> list[str]:
         """Of the "prompt" or the "baseline", without the copies that align them."""
         tokens = self.tokens if run == "prompt" else self.baseline_tokens or []
-        return [token for slot, token in enumerate(tokens) if not self._is_copy(run, slot)]
+        repeated = set(self.copies(run))
+        return [token for slot, token in enumerate(tokens) if slot not in repeated]
+
+    def copies(self, run: str) -> list[int]:
+        """The slots at which the "prompt" or the "baseline" repeats a token."""
+        return copies(self.alignment[run]) if self.alignment else []
 
     def lines(self, quantity: str | None = None, total: float | None = None) -> list[str]:
         mean = f", mean over {self.rows:,} rows, of which the first is shown" if self.rows > 1 else ""
@@ -71,17 +77,14 @@ class Question:
     def fields(self) -> Record:
         return {name: value for name, value in asdict(self).items() if name not in _OPTIONAL or value is not None}
 
-    def _is_copy(self, run: str, slot: int) -> bool:
-        return self.alignment is not None and slot > 0 and self.alignment[run][slot] == self.alignment[run][slot - 1]
-
     def _alignment_lines(self, total: float | None) -> list[str]:
         lines = []
         if self.alignment is not None:
-            copies = {
-                run: " ".join(f"{i}:{unbroken(quoted(t))}" for i, t in enumerate(tokens) if self._is_copy(run, i))
+            listed = {
+                run: " ".join(f"{i}:{unbroken(quoted(tokens[i]))}" for i in self.copies(run))
                 for run, tokens in (("prompt", self.tokens), ("baseline", self.baseline_tokens or []))
             }
-            repeats = " and ".join(f"the {run} repeats a token at {where}" for run, where in copies.items() if where)
+            repeats = " and ".join(f"the {run} repeats a token at {where}" for run, where in listed.items() if where)
             lines.append(f"alignment: {repeats}, which leaves its output unchanged")
         if self.pos is not None:
             share = f" ({self.pos / total:.0%} of the effect)" if total else ""

@@ -26,7 +26,7 @@ def row_record(
     slots = slots_by_position(template(example), resolutions)
     runs = [example.prompt, *([example.baseline] if example.baseline and run.graph.rule.uses_baseline else [])]
     patterns = row_patterns(run, row, set(queries)) if queries else {}
-    labels = token_labels(_own_tokens(run, example.prompt))
+    labels = token_labels(run.model.tokens(example.prompt.own_ids))
     return {
         "tokens": [visible(labels[position]) for position in example.prompt.positions],
         "prompt_length": example.prompt_length,
@@ -43,15 +43,10 @@ def row_record(
     }
 
 
-def _own_tokens(run: TracedRun, tokens: Tokens) -> list[str]:
-    """By position id, without the repeats that align an unequal pair."""
-    return run.model.tokens(dict(zip(tokens.positions, tokens.ids, strict=True)).values())
-
-
 def _pieces(run: TracedRun, tokens: Tokens, other: Tokens) -> list[Record]:
     """Whole characters, each with the slots of its bytes and of their repeats."""
     pieces = []
-    for piece in readable(_own_tokens(run, tokens)):
+    for piece in readable(run.model.tokens(tokens.own_ids)):
         slots = range(*(bisect_left(tokens.positions, at) for at in (piece.positions.start, piece.positions.stop)))
         changed = any(tokens.ids[slot] != other.ids[slot] for slot in slots)
         pieces.append({"text": visible(piece.text), "slots": list(slots), "changed": changed})
