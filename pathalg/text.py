@@ -60,6 +60,11 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def printable(line: str) -> str:
+    """As `visible`, but no-break spaces stay, since they keep a quoted token on one line."""
+    return "\xa0".join(map(visible, line.split("\xa0")))
+
+
 def quoted(token: str) -> str:
     return '"' + visible(token).replace('"', '\\"') + '"'
 

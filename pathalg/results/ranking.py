@@ -189,16 +189,10 @@ class Ranking(Result, Facade[Context]):
             for i, row in enumerate(self.rows, 1)
         ]
         subset = "" if self.pattern == EVERYTHING else f" in {brief(visible(self.pattern), 200)}"
-        if not self.complete:
-            status = "The search stopped early: larger paths may be missing."
-        elif self.bound is None:
-            status = "Values are exact. It is likely that no larger path was missed; --prove makes sure."
-        else:
-            status = f"Proven: no unlisted path is larger than {number(self.bound, '')}."
         below = [
             f"total {number(self.total)} over {counted(self.set_size, 'path')}{subset}; {question.output(self.output)}",
             f"listed {number(self.total - self.remainder)}, remainder {number(self.remainder)}",
-            status,
+            status_line(self),
         ]
         if any(row.patch_effect is not None for row in self.rows):
             below.append("patch and restore are real interventions, so they differ from a path's value, its share.")
@@ -214,6 +208,15 @@ class Ranking(Result, Facade[Context]):
         found = saved.read_ranking(file)
         context = Context(found.question, found.shape, found.unequal, found.split, found.by_row, found.format)
         return Ranking(tuple(Ranked(**row) for row in found.rows), **found.figures, _inner=context)
+
+
+def status_line(ranking: Ranking) -> str:
+    """How sure it is that no larger path was missed."""
+    if not ranking.complete:
+        return "The search stopped early: larger paths may be missing."
+    if ranking.bound is None:
+        return "Values are exact. It is likely that no larger path was missed; --prove makes sure."
+    return f"Proven: no unlisted path is larger than {number(ranking.bound, '')}."
 
 
 def _records(rows: Iterable[Ranked]) -> list[Record]:

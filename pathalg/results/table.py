@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pathalg import files
-from pathalg.text import number, visible
+from pathalg.text import number, printable, visible
 
 SCHEMA = 1
 WIDTH = 80
@@ -54,7 +54,7 @@ class Table:
         def cell(value: object) -> str:
             if value is None or isinstance(value, float):
                 return "" if value is None else number(value)
-            return _visible(str(value))
+            return printable(str(value))
 
         columns = self._columns()
         return [[cell(row[column]) for column in columns] for row in self.rows]
@@ -83,14 +83,9 @@ def _is_number(cell: object) -> bool:
     return isinstance(cell, int | float | Figure)
 
 
-def _visible(line: str) -> str:
-    """As `visible`, but no-break spaces stay."""
-    return "\xa0".join(map(visible, line.split("\xa0")))
-
-
 def wrapped(lines: Sequence[str]) -> str:
     """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
-    folded = (textwrap.fill(_visible(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    folded = (textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
     return "\n".join(folded).replace("\xa0", " ")
 
 

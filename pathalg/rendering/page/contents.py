@@ -25,12 +25,12 @@ from pathalg.rendering.page.inside import Inside, holder
 from pathalg.rendering.page.places import Membership
 from pathalg.rendering.page.routes import Valued, groups_crossed, placed, stretches
 from pathalg.results.explanation import Explanation, Group, verdict_lines, what_it_does
-from pathalg.results.ranking import Ranking
+from pathalg.results.ranking import Ranking, status_line
 from pathalg.results.table import Record
 from pathalg.search.ranking import CANCELLING, rank
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.terms import term
-from pathalg.text import as_typed, counted, number, unbroken_quotes, visible
+from pathalg.text import as_typed, counted, printable, unbroken_quotes, visible
 
 MAX_PATHS = 300
 GROUPS, ROUTES = 6, 8  # as `explain` has them
@@ -69,7 +69,7 @@ def gather(run: TracedRun, request: Request) -> Record:
         "unexplained": None if explanation else _why_no_explanation(run),
         "components": contents.components(),
         "rows": contents.rows(),
-        "labels": {node: _shown(name) for node, name in labels.items()},
+        "labels": {node: printable(name) for node, name in labels.items()},
         "command": request.command,
         "most_queries": MAX_QUERIES,
         "colours": {"positive": style.POSITIVE, "negative": style.NEGATIVE, "groups": style.GROUPS},
@@ -111,7 +111,7 @@ class _Contents:
         return {
             "paths": paths,
             "total": ranking.total,
-            "pattern": None if chosen.is_everything else _shown(ranking.pattern),
+            "pattern": None if chosen.is_everything else printable(ranking.pattern),
             "size": counted(ranking.set_size, "path"),
             "notes": _ranking_notes(ranking) if paths else [_why_no_paths(self.run, chosen)],
         }
@@ -205,9 +205,9 @@ class _Contents:
                     {"name": name, "value": value, "at": self._note(node_of(largest.item), largest.position)}
                 )
         return {
-            "name": _shown(group.name),
-            "description": _shown(group.description),
-            "lines": list(map(_shown, what_it_does(group))),
+            "name": printable(group.name),
+            "description": printable(group.description),
+            "lines": list(map(printable, what_it_does(group))),
             "pattern": f"through {group.pattern}",
             "value": group.value,
             "members": members,
@@ -224,7 +224,7 @@ def _own_groups(run: TracedRun, names: object) -> tuple[dict[str, str] | None, l
     except PathalgError as error:
         reason = str(error).splitlines()[-1].lstrip(" ^")  # without the excerpt, whose marks need a terminal
         note = "These groups were found, and the given names only label the diagram of paths."
-        return None, [_shown(f"{note} To explain by your own groups, mend this: {reason}.")]
+        return None, [printable(f"{note} To explain by your own groups, mend this: {reason}.")]
 
 
 def _kind(node: Origin | Crossed) -> str:
@@ -235,21 +235,16 @@ def _kind(node: Origin | Crossed) -> str:
     return "head" if isinstance(node, Head) else "mlp"
 
 
-def _shown(text: str) -> str:
-    """No-break spaces stay, since they keep a quoted token on one line."""
-    return "\xa0".join(map(visible, text.split("\xa0")))
-
-
 def _question(run: TracedRun, ranking: Ranking) -> Record:
     question = inner(ranking).question
     return {
         "model": visible(question.model),
         "rule": question.rule,
         "rows": question.rows,
-        "explains": _shown(unbroken_quotes(as_typed([question.explained()]))),
+        "explains": printable(unbroken_quotes(as_typed([question.explained()]))),
         "output": run.output,
-        "lines": list(map(_shown, question.lines(total=run.output))),
-        "notes": list(map(_shown, run.question.notes)),
+        "lines": list(map(printable, question.lines(total=run.output))),
+        "notes": list(map(printable, run.question.notes)),
     }
 
 
@@ -262,12 +257,7 @@ def _figure(explanation: Explanation) -> Record:
 
 
 def _ranking_notes(ranking: Ranking) -> list[str]:
-    if not ranking.complete:
-        notes = ["The search stopped early: larger paths may be missing."]
-    elif ranking.bound is None:
-        notes = ["Values are exact. It is likely that no larger path was missed; --prove makes sure."]
-    else:
-        notes = [f"Proven: no unlisted path is larger than {number(ranking.bound, '')}."]
+    notes = [status_line(ranking)]
     if sum(abs(row.value) for row in ranking) > CANCELLING * abs(ranking.total):
         notes.append("These paths cancel heavily, so read sums over sets rather than single paths.")
     return notes
