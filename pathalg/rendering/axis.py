@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from pathalg.graph.nodes import Position
+from pathalg.paths.notation import NAMED_POSITIONS
+from pathalg.paths.positions import label_order
 from pathalg.text import readable, token_labels
 
-Position = int | str  # a token's index, a class of tokens such as "changed", or a token of the answer such as "+1"
-
-CLASSES = ("before", "changed", "after", "between")
 LONGEST_GAP, LONGEST_TOKEN = 16, 20  # characters
 
 
@@ -22,7 +22,7 @@ class TokenAxis:
     def __init__(self, tokens: Sequence[str], positions: Sequence[Position]) -> None:
         self.tokens, self.pieces = token_labels(tokens), readable(tokens)
         self.from_start = all(isinstance(at, int) and at >= 0 for at in positions)
-        self.by_class = any(at in (*CLASSES, "end") for at in positions)
+        self.by_class = any(at in NAMED_POSITIONS for at in positions)
         self.last: Position = "end" if "end" in positions else -1
         self.answer = max((at for at in positions if str(at).startswith("+")), key=int, default=None)
 
@@ -37,7 +37,7 @@ class TokenAxis:
     def entries(self, columns: Iterable[Position], longest_gap: int = LONGEST_GAP) -> list[Entry]:
         """From left to right. A stretch that nothing writes to is one short entry."""
         entries, start, count = [], 0, len(self.tokens)
-        for at in sorted(columns, key=_order):
+        for at in sorted(columns, key=label_order):
             if isinstance(at, str) or self.by_class:  # a class is other tokens in each row, so it shows none
                 entries.append(Entry(at, f"@{at}", " "))
                 continue
@@ -50,9 +50,3 @@ class TokenAxis:
             entries.append(Entry(at, (token.strip(" ") or "␣")[:LONGEST_TOKEN], str(index if self.from_start else at)))
             start = index + 1
         return entries
-
-
-def _order(at: Position) -> tuple[int, int]:
-    if at in CLASSES:
-        return 0, CLASSES.index(str(at))
-    return 1, -1 if at == "end" else int(at)

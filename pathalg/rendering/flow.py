@@ -3,16 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import Crossed, Head, Logits, Mlp, Path, Source, Unit
+from pathalg.graph.nodes import Crossed, Head, Logits, Mlp, Path, Position, Source, Unit, whole_of
 from pathalg.graph.rules import PORTS
 from pathalg.rendering import style
-from pathalg.rendering.axis import Position, TokenAxis
+from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.lanes import choose_lanes
 from pathalg.rendering.routes import Router
 from pathalg.rendering.style import cell, escaped, small, table
@@ -33,13 +32,8 @@ def links(path: Path) -> list[Link]:
     return list(zip(places, places[1:], [*(step.port for step in path.steps), ""], strict=False))
 
 
-def whole(node: Source | Crossed | Logits) -> Any:
-    """The MLP or dictionary that holds a unit. Any other node is its own whole."""
-    return node.whole if isinstance(node, Unit) else node
-
-
 def is_unit(place: Place) -> bool:
-    return whole(place[0]) != place[0]
+    return isinstance(place[0], Unit)
 
 
 def flows(paths: Iterable[tuple[Path, float]]) -> dict[Link, float]:
@@ -123,7 +117,7 @@ class Flow:
 
     def _stage(self, place: Place) -> int:
         node = place[0]
-        return len(self.graph.stages) if isinstance(node, Logits) else self.graph.stage_of[whole(node)]
+        return len(self.graph.stages) if isinstance(node, Logits) else self.graph.stage_of[whole_of(node)]
 
     def _rows(self) -> list[list[Place]]:
         """One row for each stage. A stage shares the row below if none of that row sends to it, and neither
@@ -262,6 +256,7 @@ class Flow:
 def _enclosed(places: Iterable[Place]) -> dict[object, list[Place]]:
     """The units among the places, by the MLP or dictionary that holds them."""
     holders: dict[object, list[Place]] = defaultdict(list)
-    for place in filter(is_unit, places):
-        holders[whole(place[0])].append(place)
+    for node, at in places:
+        if isinstance(node, Unit):
+            holders[node.whole].append((node, at))
     return holders
