@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from pathalg.arguments import whole
-from pathalg.components.norm import NormMap, centred, normalise
-from pathalg.components.products import affine, times
-from pathalg.components.secants import cap_secant
+from pathalg.components.norm import centred, normalise
+from pathalg.components.products import affine
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.follow import follow
+from pathalg.engine.readout import as_logits
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
@@ -35,15 +36,16 @@ def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
 
     def work(batch: Batch) -> Tensor:
         transitions = Transitions(binding, batch)
-        at = first_predictions(batch)
-        logits = as_logits(batch, sweep_forward(transitions, Vectors())[:, at[0], at[1]], at)[0]
+        at = batch.first_predictions()
+        read = partial(as_logits, batch.network, batch.graph.rule, batch.last[:, at[0], at[1]])
+        logits = read(sweep_forward(transitions, Vectors())[:, at[0], at[1]])[0]
         for _, accepted in transitions.tables[-1].sources:
             logits += _output_bias(batch) * accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
         if path is None:
             return logits.sum(0)[None]
         carried, where = _along(batch, chosen.graph, path, places, run.executor.memory)
         slots.extend([] if slots else where)
-        return torch.cat([logits[None], as_logits(batch, carried, at)]).sum(1)
+        return torch.cat([logits[None], read(carried)]).sum(1)
 
     logits, *after_steps = centred(run.executor.mean(work, sweep_vectors(chosen.graph, binding.lattice.width)))
     first_row = run.executor.ranks.gather([slots])[0]
@@ -63,23 +65,6 @@ def extremes(model: LoadedModel, logits: Tensor, top: int) -> dict[str, list[Rec
         return [{"token": t, "id": i, "value": v} for t, i, v in zip(model.tokens(ids), ids, values, strict=True)]
 
     return {"raises": listed(True), "lowers": listed(False)}
-
-
-def first_predictions(batch: Batch) -> tuple[Tensor, Tensor]:
-    """For each row, the example and the position of the tail at which its prompt ends."""
-    rows = batch.row.tolist()
-    firsts = [rows.index(row) for row in range(batch.n_rows)]
-    slots = [batch.examples[b].prompt_length - 1 + batch.shifts[b] for b in firsts]
-    return batch.row.new_tensor(firsts), batch.row.new_tensor(slots)
-
-
-def as_logits(batch: Batch, vectors: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-    """[n, row, d_model] -> [n, row, d_vocab], by the maps of the final norm, W_U and any cap, in these places."""
-    network, rule, last = batch.network, batch.graph.rule, batch.last[:, at[0], at[1]]
-    logits = times(NormMap.at(network.norm, last, rule)(vectors[..., : network.d_model]), network.unembed.weight)
-    if network.cap is None or not rule.uses_baseline:
-        return logits
-    return logits * cap_secant(affine(network.unembed, normalise(network.norm, last)), network.cap)
 
 
 def _output_bias(batch: Batch) -> Tensor:
@@ -105,7 +90,7 @@ def _single_path(paths: Selection) -> tuple[Path, list[Where | None]] | None:
 def _along(batch: Batch, graph: Graph, path: Path, places: list[Where | None], memory: int) -> tuple[Tensor, list[int]]:
     """What the path carries after each word, [word, row, d_model], at the position from which most of its value
     goes on. With it come those positions in the batch's first row."""
-    masks, (examples, _) = [_mask(batch, where) for where in places], first_predictions(batch)
+    masks, (examples, _) = [_mask(batch, where) for where in places], batch.first_predictions()
     (source,) = follow(batch, graph, batch.labels(UNRESOLVED), [replace(path, steps=(), positions=None)], memory)
     steps, written = [_maps(batch, graph, step) for step in path.steps], [source * masks[0]]
     for (forward, _), mask in zip(steps, masks[1:], strict=True):

@@ -94,6 +94,17 @@ class Batch:
     def templates(self) -> list[Template]:
         return [template(example) for example in self.examples]
 
+    @cached_property
+    def first_examples(self) -> list[int]:
+        """Each row's first example, which is the one that has its target."""
+        rows = self.row.tolist()
+        return [rows.index(row) for row in range(self.n_rows)]
+
+    def first_predictions(self) -> tuple[Tensor, Tensor]:
+        """For each row, the example and the position of the tail at which its prompt ends."""
+        slots = [self.examples[b].prompt_length - 1 + self.shifts[b] for b in self.first_examples]
+        return self.row.new_tensor(self.first_examples), self.row.new_tensor(slots)
+
     def readout(self, measure: Measure) -> Readout:
         return Readout(self.network, self.rows, self.shifts, measure, self.last)
 

@@ -64,6 +64,15 @@ class Readout:
         return covector, constant
 
 
+def as_logits(network: Network[Tensor], rule: Rule, last: Tensor, vectors: Tensor) -> Tensor:
+    """[n, row, d_model] -> [n, row, d_vocab], by the maps of the final norm, W_U and any cap. `last`
+    [run, row, d_model] is the last stream in the places that are read."""
+    logits = times(NormMap.at(network.norm, last, rule)(vectors[..., : network.d_model]), network.unembed.weight)
+    if network.cap is None or not rule.uses_baseline:
+        return logits
+    return logits * cap_secant(affine(network.unembed, normalise(network.norm, last)), network.cap)
+
+
 def padded_to(x: Tensor, width: int) -> Tensor:
     """With a zero for the position flag, if the stream has one."""
     return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))

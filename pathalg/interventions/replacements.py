@@ -108,8 +108,7 @@ class Mean(Replacement):
             )
         sums: dict[int, Recording] = {}
         for batch in run.executor.batches(whole=True):
-            firsts = [b for b, row in enumerate(batch.row.tolist()) if b == 0 or row != int(batch.row[b - 1])]
-            recording = super().recording(batch, graph)
+            firsts, recording = batch.first_examples, super().recording(batch, graph)
             for length in {batch.examples[b].prompt_length for b in firsts}:
                 same = [(b, batch.shifts[b]) for b in firsts if batch.examples[b].prompt_length == length]
                 _add(sums, length, recording.map(partial(_share, same, length, counts[length])))

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.analyses.decoding import as_logits, first_predictions
 from pathalg.components.contract import Block, Sources
 from pathalg.components.transformer import logits
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import all_prefixes
+from pathalg.engine.readout import as_logits
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
@@ -126,15 +126,16 @@ class _ByGroups(Covectors):
         return torch.einsum("gbtd,btd->g", self.written, self.batch.covector)
 
     def first_row(self) -> FirstRow:
-        batch, (examples, positions) = self.batch, first_predictions(self.batch)
+        batch, (examples, positions) = self.batch, self.batch.first_predictions()
         at = examples[:1], positions[:1]
         slots = torch.arange(batch.width) - batch.shifts[0]
         present = (slots >= 0) & (slots < len(batch.examples[0].prompt))
         by_slot = torch.zeros(self.n_groups, len(batch.examples[0].prompt), dtype=torch.float64)
         by_slot[:, slots[present]] = self.by_position.cpu().double()[:, present]
-        written = as_logits(batch, self.written[:, at[0], at[1]], at)[:-1, 0]
+        last = batch.last[:, at[0], at[1]]
+        written = as_logits(batch.network, batch.graph.rule, last, self.written[:, at[0], at[1]])[:-1, 0]
         head_slots = {key: int(slots[int(sizes.argmax())]) for key, sizes in self.by_head.items()}
-        both_runs = logits(batch.network, batch.last[:, at[0], at[1]])[:, 0]
+        both_runs = logits(batch.network, last)[:, 0]
         return FirstRow(by_slot, head_slots, written.cpu(), both_runs.cpu())
 
 
