@@ -14,7 +14,7 @@ from pathalg.interventions.patch import patch as run_patch
 from pathalg.isolation import plain_torch
 from pathalg.measures import MeasureLike
 from pathalg.paths.selection import Paths
-from pathalg.results.explanation import Explanation
+from pathalg.results.explanation import GROUPS, ROUTES, Explanation
 from pathalg.results.figures import Patch, Sum, Sweep
 from pathalg.results.ranking import Ranking
 from pathalg.results.readings import Comparison, Decoded, Nodes
@@ -25,8 +25,8 @@ from pathalg.search import ranking
 def explain(
     run: Run,
     *,
-    groups: int = 6,
-    top: int = 8,
+    groups: int = GROUPS,
+    top: int = ROUTES,
     names: Groups | None = None,
     check: bool = False,
     split: Splits | None = None,

@@ -24,7 +24,7 @@ from pathalg.cli.options import (
 from pathalg.errors import PathalgError
 from pathalg.loading.prompts.cells import parse_ids
 from pathalg.loading.store import is_on_hub
-from pathalg.results.explanation import NEEDS_BASELINE
+from pathalg.results.explanation import GROUPS, NEEDS_BASELINE, ROUTES
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Difference(Question):
 def explain(
     source: Featured,
     question: Difference,
-    groups: Annotated[int, Option(metavar="N", help="How many groups to find, at most.")] = 6,
-    top: Annotated[int, Option(metavar="K", help="How many routes to list.")] = 8,
+    groups: Annotated[int, Option(metavar="N", help="How many groups to find, at most.")] = GROUPS,
+    top: Annotated[int, Option(metavar="K", help="How many routes to list.")] = ROUTES,
     name: Annotated[
         list[str] | None, option("GROUP=HEADS", "Your own groups in place of found ones, as in 'movers=9.6,9.9'.")
     ] = None,

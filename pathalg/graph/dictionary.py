@@ -35,7 +35,7 @@ Activation = Literal["relu", "jump", "gated", "topk", "raw_topk", "abs_topk", "g
 Normalisation = Literal["none", "constant_norm", "layer_norm"]
 
 
-def _in_memory() -> None:
+def in_memory() -> None:
     """Weights that no file backs cannot go stale."""
 
 
@@ -61,4 +61,4 @@ class Dictionary(Generic[W]):
     gain: W | None = None
     decoder_gain: W | None = None
     normalisation: Normalisation = "none"
-    verify: Callable[[], None] = _in_memory  # raises if a mapped file has changed since it opened
+    verify: Callable[[], None] = in_memory  # raises if a mapped file has changed since it opened

@@ -6,15 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pathalg.graph.dictionary import Dictionary
+from pathalg.graph.dictionary import Dictionary, in_memory
 from pathalg.graph.layers import Network
 
 if TYPE_CHECKING:
     import torch
-
-
-def _in_memory() -> None:
-    """Weights that no file backs cannot go stale."""
 
 
 @dataclass(frozen=True)
@@ -22,5 +18,5 @@ class Weights:
     network: Network[torch.Tensor]
     dtype: torch.dtype  # of the arithmetic; a tensor may be stored narrower, or on another device
     device: torch.device
-    verify: Callable[[], None] = _in_memory  # raises if a mapped file has changed since it was opened
+    verify: Callable[[], None] = in_memory  # raises if a mapped file has changed since it was opened
     dictionaries: tuple[Dictionary[torch.Tensor], ...] = ()

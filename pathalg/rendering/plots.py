@@ -27,7 +27,7 @@ from pathalg.rendering.charts import (
     tick_labels,
 )
 from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
-from pathalg.results.explanation import Explanation
+from pathalg.results.explanation import Explanation, route_label
 from pathalg.results.figures import Faithfulness, Grid, Patch, Sum, Sweep, shown_groups
 from pathalg.results.ranking import Ranking
 from pathalg.results.readings import NODES_SHOWN, Comparison, Decoded, Nodes
@@ -164,8 +164,7 @@ def sweep_map(result: Sweep) -> Figure:
 
 
 def routes(result: Explanation) -> Figure:
-    separator = " " if all(len(group.name) == 1 for group in result.groups) else ", "
-    labels = [*(separator.join(route.groups) or "(no group)" for route in result.routes), "all other routes", "total"]
+    labels = [*(route_label(result, route) for route in result.routes), "all other routes", "total"]
     values = [*(route.value for route in result.routes), result.remainder, result.total]
     return bars(labels, values, inner(result).question.explained(), _group_key(result), accumulate=True)
 

@@ -18,6 +18,7 @@ NEEDS_BASELINE = (
     "an explanation is of a difference, so it needs a baseline: give a prompt that changes the answer (--baseline), "
     "or name the text that matters (--mask)"
 )
+GROUPS, ROUTES = 6, 8  # how many are found and listed, by default
 MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
 
 
@@ -207,7 +208,6 @@ class Explanation(Result, Facade[Layout]):
 
     def _row(self, label: int | str, route: Route) -> Record:
         has_shares = self.verdict != "near zero"
-        separator = " " if all(len(group.name) == 1 for group in self.groups) else ", "
 
         def share(value: float | None) -> Figure | None:
             return Figure(percent(value / self.total)) if has_shares and value is not None else None
@@ -218,7 +218,7 @@ class Explanation(Result, Facade[Layout]):
             "value": route.value,
             "s.e.": None if route.standard_error is None else Figure(number(route.standard_error, "")),
             "patched": share(route.patched) if has_shares else route.patched,
-            "route": separator.join(route.groups) or "(no group)",
+            "route": route_label(self, route),
         }
 
     def _sum_lines(self) -> list[str]:
@@ -250,6 +250,11 @@ class Explanation(Result, Facade[Layout]):
             largest = ", ".join(unbroken(f"{node['node']} {number(node['value'])}") for node in self.missed)
             lines.append(f"The largest nodes in no group are {largest}.")
         return lines
+
+
+def route_label(explanation: Explanation, route: Route) -> str:
+    separator = " " if all(len(group.name) == 1 for group in explanation.groups) else ", "
+    return separator.join(route.groups) or "(no group)"
 
 
 def percent(share: float) -> str:

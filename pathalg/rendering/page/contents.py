@@ -24,7 +24,7 @@ from pathalg.rendering.page.attention import MAX_QUERIES, MAX_ROWS, row_record
 from pathalg.rendering.page.inside import Inside, holder
 from pathalg.rendering.page.places import Membership
 from pathalg.rendering.page.routes import Valued, groups_crossed, placed, stretches
-from pathalg.results.explanation import Explanation, Group, verdict_lines, what_it_does
+from pathalg.results.explanation import GROUPS, ROUTES, Explanation, Group, verdict_lines, what_it_does
 from pathalg.results.ranking import Ranking, status_line
 from pathalg.results.table import Record
 from pathalg.search.ranking import CANCELLING, rank
@@ -33,7 +33,6 @@ from pathalg.symbolic.terms import term
 from pathalg.text import as_typed, counted, printable, unbroken_quotes, visible
 
 MAX_PATHS = 300
-GROUPS, ROUTES = 6, 8  # as `explain` has them
 
 
 @dataclass(frozen=True)
