@@ -73,8 +73,8 @@ class Source:
     ]
     revision: Annotated[str | None, option("REV", "A hub branch, tag or commit.")] = None
 
-    def load(self, features: list[str] | None = None) -> "Model":
-        return pa.load(self.model, revision=self.revision, features=features or None)
+    def load(self, **more: Any) -> "Model":
+        return pa.load(self.model, revision=self.revision, **more)
 
 
 @dataclass
@@ -84,22 +84,16 @@ class Weights(Source):
     )
     device: Annotated[str, Option(metavar="NAME", help="The torch device to compute on.")] = "cpu"
 
-    def load(self, features: list[str] | None = None) -> "Model":
-        return pa.load(
-            self.model,
-            revision=self.revision,
-            dtype=self.dtype,
-            device=ranks.own_device(self.device),
-            features=features or None,
-        )
+    def load(self, **more: Any) -> "Model":
+        return super().load(dtype=self.dtype, device=ranks.own_device(self.device), **more)
 
 
 @dataclass
 class Featured(Weights):
     features: Features = None
 
-    def load(self, features: list[str] | None = None) -> "Model":
-        return super().load(features or self.features)
+    def load(self, **more: Any) -> "Model":
+        return super().load(features=self.features or None, **more)
 
 
 @dataclass

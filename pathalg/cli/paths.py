@@ -55,7 +55,7 @@ def expand(
     This needs no weights.
     """
     format = "json" if json else choose("format", format, ("text", "latex", "json"))
-    paths = pa.expand(source.load(features), pattern, rule=rule, split=split)
+    paths = pa.expand(source.load(features=features or None), pattern, rule=rule, split=split)
     if draw is not None:
         pa.render(paths, draw, view="expansion", caption=not no_caption)
     if count:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 class Layout:
     """Rows have this layout if they have each of `marks`. The first layout that fits is taken."""
 
-    name: str
     marks: tuple[str, ...]
     columns: dict[str, str]
 
@@ -15,39 +14,35 @@ class Layout:
 LAYOUTS = (
     # EAP-IG's clean, corrupted, correct_idx and incorrect_idx are among our own names.
     Layout(
-        "EAP-IG",
         ("clean_answer_idx", "corrupted_answer_idx"),
         {"target_id": "clean_answer_idx", "versus_id": "corrupted_answer_idx"},
     ),
     Layout(
-        "EAP-IG",
         ("answers_idx", "corrupted_answers_idx"),
         {"target_id": "answers_idx", "versus_id": "corrupted_answers_idx"},
     ),
+    # auto-circuit
     Layout(
-        "auto-circuit",
         ("answers", "wrong_answers"),
         {"baseline": "corrupt", "target": "answers", "versus": "wrong_answers"},
     ),
+    # feature-circuits
     Layout(
-        "feature-circuits",
         ("clean_prefix", "clean_answer"),
         {"prompt": "clean_prefix", "baseline": "patch_prefix", "target": "clean_answer", "versus": "patch_answer"},
     ),
+    # BLiMP
     Layout(
-        "BLiMP",
         ("one_prefix_prefix", "one_prefix_word_good", "one_prefix_word_bad"),
         {"prompt": "one_prefix_prefix", "target": " {one_prefix_word_good}", "versus": " {one_prefix_word_bad}"},
     ),
     Layout(
-        "BLiMP",
         ("two_prefix_prefix_good", "two_prefix_prefix_bad", "two_prefix_word"),
         {"prompt": "two_prefix_prefix_good", "baseline": "two_prefix_prefix_bad", "target": " {two_prefix_word}"},
     ),
     # MIB's rows hold several counterfactuals. These are the ones that its circuit track takes by default, and the
     # answers are spelt as it spells them: a name after a space, and a choice's label or a number with none.
     Layout(
-        "MIB",
         ("metadata.indirect_object", "metadata.subject"),
         {
             "baseline": "s2_io_flip_counterfactual.prompt",
@@ -56,7 +51,6 @@ LAYOUTS = (
         },
     ),
     Layout(
-        "MIB",
         ("choices.label", "answerKey", "symbol_counterfactual.prompt"),
         {
             "baseline": "symbol_counterfactual.prompt",
@@ -65,13 +59,13 @@ LAYOUTS = (
         },
     ),
     Layout(
-        "MIB",
         ("label", "random_counterfactual.label"),
         {"baseline": "random_counterfactual.prompt", "target": "{label}", "versus": "{random_counterfactual.label}"},
     ),
-    Layout("ROME", ("subject", "attribute", "template"), {"target": " {attribute}"}),
+    # ROME
+    Layout(("subject", "attribute", "template"), {"target": " {attribute}"}),
+    # CounterFact
     Layout(
-        "CounterFact",
         ("requested_rewrite.prompt", "requested_rewrite.subject", "requested_rewrite.target_true.str"),
         {
             "prompt": "{requested_rewrite.prompt % requested_rewrite.subject}",
@@ -79,5 +73,6 @@ LAYOUTS = (
             "versus": " {requested_rewrite.target_new.str}",
         },
     ),
-    Layout("transformers", ("input_ids",), {"ids": "input_ids"}),
+    # transformers
+    Layout(("input_ids",), {"ids": "input_ids"}),
 )
