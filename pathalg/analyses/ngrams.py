@@ -31,6 +31,7 @@ MAX_ENTRIES = 10**11
 LEAST_COUNT = 5  # for a bigram to count as attested
 CANDIDATES = 60  # a head's strongest rows, among which the most readable are chosen
 CONTINUED = 0.1  # a token is a piece of a word if letters follow it more often than this
+PRIOR_POWER = 0.1  # the paper weighs a token by this power of its frequency, so that rare ones do not fill the tables
 BUGS_SHOWN = 2  # in a printed row
 COMMON = (" the", " of", " I", " New", " United", " very", " could", " Mr", ",", ".")
 
@@ -292,7 +293,9 @@ class _Tables:
         if counts is not None:  # a token that the corpus hardly has was never learnt as an output
             self.out *= counts.tokens >= LEAST_COUNT
         self.prior = (
-            self.q.new_ones(len(self.q)) if counts is None else (counts.tokens / counts.tokens.sum()).to(self.q) ** 0.1
+            self.q.new_ones(len(self.q))
+            if counts is None
+            else (counts.tokens / counts.tokens.sum()).to(self.q) ** PRIOR_POWER
         )
 
     def scores(self, sources: Tensor) -> Tensor:

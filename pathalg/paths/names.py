@@ -66,7 +66,8 @@ def _check_features(name: Name, graph: Graph) -> None:
 
 
 def _present(name: Name, graph: Graph) -> bool:
-    """Whether the graph has anything of this name's kind."""
+    """Whether the graph has anything of this name's kind. Layers are all alike, so the first three stages (the
+    embeddings, and layer 0's heads and MLP) and the unembedding have every kind between them."""
     kind, whole = replace(name, layers=None, units=None, positions=None), lower(graph.shape, graph.rule, graph.unequal)
     items: list[Item] = [
         item for stage in (*whole.stages[:3], whole.stages[-1]) for item in stage.sources + stage.steps
