@@ -209,7 +209,7 @@ def test_charts_put_each_number_at_its_label():
     assert [label.get_text() for label in axes.get_xticklabels() + axes.get_yticklabels()] == ["$a", "b$", "l0", "l1"]
     grid = charts.layer_by_head({Head(3, 1): 1.0, Mlp(4): -2.0}, "").axes[0].images[0].get_array()
     assert grid.tolist() == [[None, 1.0, None], [None, None, -2.0]]
-    bars = charts.paired_bars(["x", "y"], [1, -2], [3, 4], ("one", "other"), "").axes[0].patches
+    bars = charts.paired_bars(["x", "y"], [1, -2], [3, 4], ("one", "other"), "", "").axes[0].patches
     assert [bar.get_width() for bar in sorted(bars, key=lambda bar: bar.get_y())] == [1, 3, -2, 4]
 
 
@@ -289,3 +289,11 @@ def test_all_paths_are_no_subset_however_they_are_spelt(everything):
     assert "of the set" not in pa.render(ranking).source
     assert "\n" not in pa.render(pa.nodes(run, everything)).axes[0].get_title()
     assert pa.render(pa.patch(run, everything, each="position")).axes[0].get_title().endswith("the residual stream")
+
+
+@pytest.mark.filterwarnings("ignore:.*cancel heavily")
+def test_a_comparison_has_a_title_that_names_its_set():
+    runs = (pa.trace(tiny.model("gpt2"), ids, 3) for ids in ([5, 9, 3], [5, 2, 8]))
+    compared = pa.compare(*runs, "through 1.0", 2)
+    assert pa.render(compared).axes[0].get_title() == "The largest paths of two runs\nthrough 1.0"
+    assert pa.render(compared, caption=False).axes[0].get_title() == ""

@@ -67,22 +67,24 @@ def bars(
 
 @rc_context(SETTINGS)
 def paired_bars(
-    labels: Sequence[str], first: Sequence[float], second: Sequence[float], names: tuple[str, str], axis: str
+    labels: Sequence[str],
+    first: Sequence[float],
+    second: Sequence[float],
+    names: tuple[str, str],
+    axis: str,
+    title: str,
 ) -> Figure:
     """Two bars for each label, the first above the second."""
-    figure, axes = _labelled_rows(labels, 0.32, axis, "")
+    figure, axes = _labelled_rows(labels, 0.32, axis, title)
     rows = range(len(labels))
     upper = axes.barh([row - 0.2 for row in rows], first, 0.4, color=POSITIVE)
     lower = axes.barh([row + 0.2 for row in rows], second, 0.4, color=FAINT)
     _write_values(axes, [*upper, *lower], [*first, *second])
     if labels:
-        figure.legend(
-            [upper[0], lower[0]],
-            [drawable(name[:40]) for name in names],
-            loc="outside upper center",
-            ncols=2,
-            frameon=False,
-        )
+        keys = [drawable(name[:40]) for name in names]
+        axes.legend([upper[0], lower[0]], keys, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+        axes.set_title(axes.get_title(), pad=40)  # points, to clear the legend
+        figure.set_figheight(figure.get_figheight() + 0.7)
     return figure
 
 

@@ -223,7 +223,7 @@ def node_bars(result: Nodes) -> Figure:
     )
 
 
-def _subset(result: Nodes) -> str:
+def _subset(result: Nodes | Comparison) -> str:
     return "" if result.pattern == EVERYTHING else result.pattern[:60]
 
 
@@ -251,8 +251,9 @@ def comparison(result: Comparison) -> Figure:
         names = (first.model, second.model)
     elif first.target != second.target:
         names = (f"first: {first.target}", f"second: {second.target}")
+    title = f"The largest paths of two runs\n{_subset(result)}".strip()
     columns = ([row[key] for row in result.paths] for key in ("path", "first", "second"))
-    return paired_bars(next(columns), next(columns), next(columns), names, "value")
+    return paired_bars(next(columns), next(columns), next(columns), names, "value", title)
 
 
 def head_maps(result: Heads) -> Figure:
