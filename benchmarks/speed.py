@@ -5,6 +5,7 @@ python benchmarks/speed.py [ROW ...]
 
 import json
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,16 +22,19 @@ from pathalg.facade import inner
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def against_forward(work, name="gpt2", question=PAIR, repeats=5):
-    """F is one transformers forward pass of the prompts, timed after the peak memory is read."""
+def against_forward(work, name="gpt2", question=PAIR, repeats=9):
+    """F is one transformers forward pass of the prompts. The two are timed in turns, since a machine's speed drifts."""
     model = pa.load(name)
-    ids = [row.examples[0].prompt.ids for row in inner(pa.trace(model, **question)).rows]
-    ours, peak = seconds(lambda: work(pa.trace(model, **question)), repeats), peak_gigabytes()
+    ids = torch.tensor([row.examples[0].prompt.ids for row in inner(pa.trace(model, **question)).rows])
+    work(pa.trace(model, **question))
+    peak = peak_gigabytes()
     import transformers
 
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    with torch.no_grad():
-        forward = seconds(lambda: oracle(torch.tensor(ids)), 15 if len(ids) * len(ids[0]) < 200 else 2)
+    oracle = torch.no_grad()(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    turns = [
+        (seconds(lambda: work(pa.trace(model, **question)), 1), seconds(lambda: oracle(ids), 3)) for _ in range(repeats)
+    ]
+    ours, forward = map(statistics.median, zip(*turns, strict=True))
     return f"{ours / forward:.1f} F | {ours:.2f} s, F = {forward:.3f} s | {peak:.1f} GB"
 
 
@@ -145,8 +149,8 @@ def diagram():
 
 ROWS = {
     "top20": lambda: against_forward(pa.rank),
-    "proven": lambda: against_forward(lambda run: pa.rank(run, prove=True), repeats=2),
-    "top1000": lambda: against_forward(lambda run: pa.rank(run, top=1000), repeats=2),
+    "proven": lambda: against_forward(lambda run: pa.rank(run, prove=True), repeats=3),
+    "top1000": lambda: against_forward(lambda run: pa.rank(run, top=1000), repeats=3),
     "sum": lambda: against_forward(lambda run: pa.evaluate(run, "through 8.6,8.10")),
     "sum-order": lambda: against_forward(lambda run: pa.evaluate(run, "order 2-3")),
     "patch": lambda: against_forward(lambda run: pa.patch(run, "... 8.6 9.9:q ...")),
@@ -158,10 +162,10 @@ ROWS = {
     "unequal": unequal,
     "explain": lambda: against_forward(explained_afresh),
     "explain100": lambda: against_forward(pa.explain, question=ioi(100), repeats=1),
-    "page": lambda: against_forward(page, repeats=3),
+    "page": lambda: against_forward(page, repeats=5),
     "neuron-sums": lambda: against_forward(lambda run: pa.nodes(run, split="mlp")),
     "one-split": one_split,
-    "all-split": lambda: against_forward(lambda run: pa.rank(run, split="mlp"), repeats=2),
+    "all-split": lambda: against_forward(lambda run: pa.rank(run, split="mlp"), repeats=3),
     "dictionaries": dictionaries,
     "tokens150": lambda: sizes("gpt2", differing, 15, 150),
     "unrelated150": lambda: sizes("gpt2", unrelated, 15, 150),

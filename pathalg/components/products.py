@@ -10,6 +10,7 @@ from torch import Tensor
 from pathalg.graph.layers import Linear
 
 LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
+FEW_VECTORS = 6  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
 MAX_CONVERTED = 2**22  # weights converted at once: few enough to be used while they are still in cache
 
 
@@ -26,6 +27,8 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
     dense = weight.numel() >= LEAST_FOR_ONEDNN and (weight.is_contiguous() or weight.T.is_contiguous())
     if plain and dense and torch.backends.mkldnn.enabled and _mkl_is_slow() and (product := _onednn()):
         return product(x.reshape(-1, x.shape[-1]).contiguous(), weight, None, "none", [], "").view(*x.shape[:-1], -1)
+    if plain and dense and weight.is_contiguous() and x.numel() <= FEW_VECTORS * x.shape[-1]:
+        return (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
     return F.linear(x, weight)
 
 
