@@ -84,3 +84,13 @@ def test_ids_lead_to_the_boxes_and_arrows_given():
     assert texts["g1"][:2] == ["A", "0.1"]
     assert "k +5%" in texts["g1"][2]
     assert [texts[name][0].replace("&#45;", "-") for name in ("a1", "a2")] == ["−25%", "v +0.4%"]
+
+
+def test_an_unequal_pair_is_drawn_over_the_prompt_as_it_was_typed():
+    tokens = ["Of", " France", " France", "?", " France", " France", " is"]
+    baseline = ["Of", " New", " Zealand", "?", " New", " Zealand", " is"]
+    boxes, arrows = [Box("A", "", ["m0"], 2, 0, True, 1)], [Arrow(None, "A", "", 1), Arrow("A", None, "", 1)]
+    svg = ET.fromstring(laid_out(draw(boxes, arrows, tokens, [1, 2, 4, 5], baseline, "x", [], [[2, 5], []]), "svg"))
+    texts = {g.findtext("{*}title"): [text.text for text in g.findall("{*}text")] for g in svg.findall(".//{*}g")}
+    assert texts["input"] == ['"France",', 'not "New Zealand"', "(at 2 places)"]
+    assert [texts[f"t{i}"] for i in range(4)] == [["Of"], ["France"], ["? France"], ["is"]]

@@ -14,7 +14,7 @@ import sympy
 import tiny
 import torch
 import transformers
-from conftest import ROOT
+from conftest import ROOT, program
 from dictionary_files import write_sae
 
 import pathalg as pa
@@ -196,7 +196,42 @@ def test_split_neurons_form_groups_of_their_own():
 def test_the_largest_nodes_left_out_are_listed():
     nodes = pa.nodes(pair(), positions="named").nodes
     expected = [node["node"] for node in nodes if not node["node"].startswith("m0")][:5]
-    assert [node["node"] for node in pa.explain(pair(), names={"m": "m0"}).missed] == expected
+    assert [node["node"] for node in pa.explain(pair(), names={"m": "m0"}).missed][:5] == expected
+
+
+def test_an_audit_names_the_heads_that_it_lacks_though_mlps_are_larger(monkeypatch):
+    monkeypatch.setattr("pathalg.analyses.explanation.account.MISSED", 1)
+    outside = [n["node"] for n in pa.nodes(pair(), positions="named").nodes if not n["node"].startswith("0.")]
+    head = next(name for name in outside if ":" in name)
+    explanation = pa.explain(pair(), names={"early": "0._"})
+    assert [(node["node"], node["head"]) for node in explanation.missed] == [(outside[0], False), (head, True)]
+    assert f"The largest heads in no group are {head}" in str(explanation)
+
+
+def test_an_audits_faithfulness_is_the_model_with_the_other_heads_held_at_the_baseline():
+    oracle, (prompt, baseline), held = tiny.oracle("gpt2"), [[3, 7, 2, 9], [3, 5, 2, 9]], []
+
+    def difference(ids):
+        logits = oracle(torch.tensor([ids])).logits[0, -1]
+        return (logits[5] - logits[1]).item()
+
+    first_heads = oracle.transformer.h[0].attn.c_proj
+    with first_heads.register_forward_pre_hook(lambda _, z: held.append(z)):
+        before = difference(baseline)
+    with first_heads.register_forward_pre_hook(lambda *_: held[0]):
+        restored = difference(prompt)
+    explanation = pa.explain(pa.trace(tiny.model("gpt2"), prompt, 5, 1, baseline), names={"late": "1._"}, check=True)
+    assert explanation.faithfulness == pytest.approx((restored - before) / (difference(prompt) - before), abs=1e-3)
+
+
+def test_the_account_compiles_as_latex_with_names_as_text(tmp_path):
+    explanation = pa.explain(pair(), names={r"50% \input{x} & $_#^~": "0._", "B": "1._", "name movers": "mlp"})
+    written = explanation.latex()
+    assert all(f"{abs(route.value):.3g}" in written for route in explanation.routes if abs(route.value) > 1e-3)
+    preamble = r"\documentclass{article}\usepackage{amsmath}\begin{document}"
+    (tmp_path / "a.tex").write_text(preamble + written + r"\end{document}")
+    done = subprocess.run([program("pdflatex"), "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, b"Overfull" in done.stdout) == (0, False), done.stdout[-2000:]
 
 
 def test_a_route_or_a_group_is_accepted_wherever_a_set_is():

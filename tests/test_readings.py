@@ -32,14 +32,45 @@ def test_a_runs_tensors_are_transformers(name, baseline):
     run = pa.trace(tiny.model(name), [[1, 2], IDS], 3, baseline=[[4, 2], OTHER])
     which = {"baseline": baseline, "row": 1}
     head = kept["z"][:, 16:24] @ block.self_attn.o_proj.weight[:, 16:24].T
-    assert close(run.pattern(1, **which), done.attentions[1][0])
-    assert close(run.pattern("0.4", **which), done.attentions[0][0, 4])
-    assert close(run.head_output("1.2", **which), head)
-    assert close(run.head_output(1, **which)[2], head)
-    assert close(run.activations("m1", **which), kept["neurons"])
-    assert close(run.stream(1, **which), done.hidden_states[1][0])
-    assert close(run.stream(**which), kept["last"])
-    assert close(run.logits(**which), done.logits[0])
+    slots = pa.trace(tiny.model(name), IDS, 3, baseline=OTHER).tokens
+    at = list(range(7)) if baseline else [IDS.index(int(token.strip("<>"))) for token in slots]
+    firsts = torch.tensor([at.index(token) == slot for slot, token in enumerate(at)])
+    assert close(run.pattern(1, **which), done.attentions[1][0][:, at][..., at] * firsts)
+    assert close(run.pattern("0.4", **which), done.attentions[0][0, 4][at][:, at] * firsts)
+    assert close(run.head_output("1.2", **which), head[at])
+    assert close(run.head_output(1, **which)[2], head[at])
+    assert close(run.activations("m1", **which), kept["neurons"][at])
+    assert close(run.stream(1, **which), done.hidden_states[1][0, at])
+    assert close(run.stream(**which), kept["last"][at])
+    assert close(run.logits(**which), done.logits[0, at])
+
+
+def test_an_explanations_attention_is_at_the_same_position_in_the_runs_pattern():
+    run = pa.trace(tiny.model("llama"), IDS, 3, 4, OTHER)
+    looks = [look for group in pa.explain(run).groups for look in group.looks]
+    assert looks
+    for look in looks:
+        at = look["prompt"]
+        weights = [run.pattern(head)[look["from"], at["position"]] for head in look["heads"]]
+        assert at["weight"] == pytest.approx(float(sum(weights)) / len(weights))
+        assert at["itself"] == (run.tokens[at["position"]] == run.tokens[look["from"]])
+
+
+def test_decoding_gives_the_answers_own_logits_where_all_rows_share_them():
+    logits = tiny.oracle("gpt2")(torch.tensor([IDS])).logits[0, -1]
+    answers = pa.decode(pa.trace(tiny.model("gpt2"), IDS, 3, 4)).answers
+    assert {a["id"]: a["value"] for a in answers} == pytest.approx(
+        {i: (logits[i] - logits.mean()).item() for i in (3, 4)}, abs=1e-4
+    )
+    assert pa.decode(pa.trace(tiny.model("gpt2"), [IDS, IDS], [3, 4])).answers == []
+
+
+@pytest.mark.filterwarnings("ignore:.*unequal numbers of logits")
+def test_a_longer_versus_does_not_move_the_last_position_off_the_prompt():
+    run = pa.trace("two-layer", "She saw the", " same", " zxq")
+    assert "The prompt ends at 3." in str(run)
+    assert pa.evaluate(run, "1.0@-1") == pytest.approx(pa.evaluate(run, "1.0@3"))
+    assert pa.evaluate(run, "1.0@+1") == pytest.approx(pa.evaluate(run, "1.0@4"))
 
 
 def test_a_tensor_that_is_changed_does_not_change_the_run():

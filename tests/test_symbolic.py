@@ -175,3 +175,8 @@ def test_latex_compiles_and_fits_the_page(tmp_path):
     )
     assert done.returncode == 0, done.stdout[-2000:]
     assert "Overfull \\hbox" not in done.stdout
+
+
+def test_a_set_that_is_empty_only_for_want_of_the_contrast_rule_says_so():
+    with pytest.warns(pa.PathalgWarning, match="give --rule contrast"):
+        assert "= 0" in pa.expand("2x2+mlp", "tok m0 1.1:v").latex()

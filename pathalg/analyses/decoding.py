@@ -17,6 +17,7 @@ from pathalg.engine.readout import as_logits
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
+from pathalg.graph.examples import Row
 from pathalg.graph.lower import Graph
 from pathalg.graph.nodes import OUTPUT_BIAS, Path, Step, placed_items, whole_of, word
 from pathalg.loading.model import LoadedModel
@@ -54,17 +55,39 @@ def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
         {"step": name, "position": slot, **extremes(run.model, values, top)}
         for name, slot, values in zip(words, first_row, after_steps, strict=True)
     ]
+    answers = _records(run.model, logits, _shared_answers(run)[:top])
     return Decoded(
-        **extremes(run.model, logits, top), logits=logits, steps=steps, pattern=chosen.text, _inner=run.question
+        **extremes(run.model, logits, top),
+        answers=answers,
+        logits=logits,
+        steps=steps,
+        pattern=chosen.text,
+        _inner=run.question,
     )
 
 
 def extremes(model: LoadedModel, logits: Tensor, top: int) -> dict[str, list[Record]]:
     def listed(largest: bool) -> list[Record]:
-        values, ids = (part.tolist() for part in logits.topk(min(top, len(logits)), largest=largest))
-        return [{"token": t, "id": i, "value": v} for t, i, v in zip(model.tokens(ids), ids, values, strict=True)]
+        return _records(model, logits, logits.topk(min(top, len(logits)), largest=largest).indices.tolist())
 
     return {"raises": listed(True), "lowers": listed(False)}
+
+
+def _records(model: LoadedModel, logits: Tensor, ids: list[int]) -> list[Record]:
+    return [
+        {"token": token, "id": i, "value": float(logits[i])} for token, i in zip(model.tokens(ids), ids, strict=True)
+    ]
+
+
+def _shared_answers(run: TracedRun) -> list[int]:
+    """The first tokens of the target and then of the versus, if all rows have the same ones."""
+
+    def first_tokens(row: Row) -> tuple[int, ...]:
+        slot = row.examples[0].prompt_length - 1
+        return tuple(t for example in row.examples for p in example.predictions if p.slot == slot for t in p.tokens)
+
+    answers, *others = {first_tokens(row) for row in run.rows}
+    return [] if others else list(dict.fromkeys(answers))
 
 
 def _output_bias(batch: Batch) -> Tensor:

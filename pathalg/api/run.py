@@ -16,7 +16,7 @@ from pathalg.engine.run import TracedRun
 from pathalg.engine.tracing import trace_rows
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import Facade, inner
-from pathalg.graph.examples import Tokens
+from pathalg.graph.examples import Tokens, copies
 from pathalg.graph.rules import CONTRAST, FROZEN, rule_named
 from pathalg.isolation import plain_torch
 from pathalg.loading.asked import asked_rows, columns_read
@@ -33,8 +33,9 @@ class Run(Facade[TracedRun]):
     """A model's run on one question, or on many rows, held as linear maps. `pathalg.trace` makes one.
 
     Pass it to `explain`, `rank`, `evaluate`, `patch` and the others. Its methods give the tensors of an ordinary
-    forward pass over one row's own tokens, without the copies that align an unequal pair, and without any answer that
-    is fed in.
+    forward pass over one row, without any answer that is fed in. Their positions are those of `tokens` and of every
+    result: where an unequal pair repeats a token, each copy has that token's values, and attention to it is given at
+    the first copy.
 
     Example:
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -78,7 +79,10 @@ class Run(Facade[TracedRun]):
             torch.Size([4, 4])
         """
         layer, index = self._head(head)
-        return self._activations(baseline, row).pattern(layer)[0, index].clone()
+        held, at = self._activations(baseline, row)
+        pattern = held.pattern(layer)[0, index][..., at, :][..., at]
+        pattern[..., copies(at)] = 0
+        return pattern
 
     @plain_torch()
     def head_output(self, head: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:
@@ -97,7 +101,8 @@ class Run(Facade[TracedRun]):
             torch.Size([8, 4, 128])
         """
         layer, index = self._head(head)
-        return self._activations(baseline, row).head_outputs(layer)[0, index]
+        held, at = self._activations(baseline, row)
+        return held.head_outputs(layer)[0, index][..., at, :]
 
     @plain_torch()
     def activations(self, layer: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:
@@ -118,7 +123,8 @@ class Run(Facade[TracedRun]):
         kind, number = parse_layer(
             layer if isinstance(layer, str) else f"m{self._layer(layer)}", self._inner.graph.shape
         )
-        return self._activations(baseline, row).units(kind, number)[0].clone()
+        held, at = self._activations(baseline, row)
+        return held.units(kind, number)[0, at]
 
     @plain_torch()
     def stream(self, layer: int | None = None, *, baseline: bool = False, row: int = 0) -> Tensor:
@@ -137,11 +143,8 @@ class Run(Facade[TracedRun]):
             torch.Size([4, 128])
         """
         last = self._inner.graph.shape.n_layers
-        return (
-            self._activations(baseline, row)
-            .stream(last if layer is None else whole("the layer", layer, 0, last))[0]
-            .clone()
-        )
+        held, at = self._activations(baseline, row)
+        return held.stream(last if layer is None else whole("the layer", layer, 0, last))[0, at]
 
     @plain_torch()
     def logits(self, *, baseline: bool = False, row: int = 0) -> Tensor:
@@ -158,7 +161,8 @@ class Run(Facade[TracedRun]):
             >>> pa.trace("two-layer", "She saw the").logits().shape
             torch.Size([4, 4096])
         """
-        return logits(self._inner.executor.weights.network, self._activations(baseline, row).last[0])
+        held, at = self._activations(baseline, row)
+        return logits(self._inner.executor.weights.network, held.last[0, at])
 
     def __repr__(self) -> str:
         question = self._inner.question
@@ -175,19 +179,20 @@ class Run(Facade[TracedRun]):
         layer, index = parse_head_or_layer(head, self._inner.graph.shape)
         return layer, slice(None) if index is None else index
 
-    def _activations(self, baseline: object, row: object) -> Activations:
-        """The two latest forward passes are kept."""
+    def _activations(self, baseline: object, row: object) -> tuple[Activations, list[int]]:
+        """A pass over the run's own tokens, and the token in each slot. The two latest passes are kept."""
         run = self._inner
         example = run.rows[whole("the row", row, 0, len(run.rows) - 1)].examples[0]
         slots = example.baseline if flag("baseline", baseline) else example.prompt
         if slots is None:
             raise PathalgError("this run has no baseline: give one to trace")
-        tokens = Tokens.plain(slots.cut(example.prompt_length).own_ids)
+        slots = slots.cut(example.prompt_length)
+        tokens = Tokens.plain(slots.own_ids)
         if tokens not in self._latest:
             self._latest = dict(list(self._latest.items())[-1:]) | {
                 tokens: Activations.of(run.executor.weights, [tokens])
             }
-        return self._latest[tokens]
+        return self._latest[tokens], list(slots.positions)
 
 
 def traced(run: object) -> TracedRun:

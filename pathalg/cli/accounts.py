@@ -49,6 +49,7 @@ def explain(
         bool, switch("--check", "Test each listed route in the real model, by taking it out and by putting it back.")
     ] = False,
     split: Split = None,
+    latex: Annotated[bool, switch("--latex", "Print only the sum of the routes, as LaTeX.")] = False,
     *,
     output: Output,
 ) -> None:
@@ -59,12 +60,13 @@ def explain(
     Views: groups, waterfall.
     """
     output.prepare("Explanation")
+    if latex and output.json:
+        raise PathalgError("--latex and --json both say what to print: give one, and --save FILE.json for the figures")
     if not question.may_have_baseline:
         raise PathalgError(NEEDS_BASELINE)
     names = parse_groups(name) or None
-    output.show(
-        pa.explain(question.trace(source.load()), groups=groups, top=top, names=names, check=check, split=split)
-    )
+    found = pa.explain(question.trace(source.load()), groups=groups, top=top, names=names, check=check, split=split)
+    output.show(found, text=found.latex() if latex else None)
 
 
 def nodes(

@@ -228,9 +228,9 @@ class Output:
         elif self.view is not None:
             raise PathalgError("--view chooses a picture: give --draw FILE too")
 
-    def show(self, result: Any, names: Any = None) -> None:
-        """The result is printed first, so that a picture which is refused does not lose it."""
-        text = dumps(result.to_dict()) if self.json else str(result)
+    def show(self, result: Any, names: Any = None, text: str | None = None) -> None:
+        """The result, or `text` in its place, is printed first, so that a picture which is refused does not lose it."""
+        text = text or (dumps(result.to_dict()) if self.json else str(result))
         if ranks.leads():
             try:
                 print(text, flush=True)
@@ -244,7 +244,7 @@ class Output:
 @dataclass
 class Names:
     name: Annotated[
-        list[str] | None, option("GROUP=HEADS", "Name heads in the diagram, as in 'name mover=9.6,9.9'.")
+        list[str] | None, option("GROUP=HEADS", "Name heads in a circuit's diagram, as in 'name mover=9.6,9.9'.")
     ] = None
     label_heads: Annotated[
         bool, switch("--label-heads", "Label induction heads and the like, by the scores of the heads command.")

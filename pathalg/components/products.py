@@ -10,7 +10,7 @@ from torch import Tensor
 from pathalg.graph.layers import Linear
 
 LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
-FEW_VECTORS = 6  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
+FEW_VECTORS = 8  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
 MAX_CONVERTED = 2**22  # weights converted at once: few enough to be used while they are still in cache
 
 

@@ -66,9 +66,10 @@ class NodeSums:
         return self
 
     def _add(self, key: Key, sums: Tensor) -> None:
-        old = self.sums.get(key, sums[:, :0])
-        size = max(old.shape[1], sums.shape[1])
-        self.sums[key] = F.pad(old, (0, size - old.shape[1])) + F.pad(sums, (0, size - sums.shape[1]))
+        if (old := self.sums.get(key)) is not None:
+            size = max(old.shape[1], sums.shape[1])
+            sums = F.pad(old, (0, size - old.shape[1])) + F.pad(sums, (0, size - sums.shape[1]))
+        self.sums[key] = sums
 
 
 class NodeValues:

@@ -55,6 +55,10 @@ def trace_rows(
     first, example = tokenised[0], rows[0].examples[0]
     target = reader.describe(first.target) if given or measure.scores_answers else ""
     versus = reader.describe(first.versus) if first.versus else None
+    if example.prompt_length < len(example.prompt):
+        notes.append(
+            f"The prompt ends at {example.prompt_length - 1}. The rest is fed in to score an answer's later tokens."
+        )
     question = Question(
         model.name,
         rule.name,

@@ -45,7 +45,7 @@ class Tokenised:
 def rows_of(tokenised: Sequence[Tokenised], scored: bool) -> list[Row]:
     """All rows end equally far past their prompts: at the last token that every row feeds in with its target."""
     sequences = [row.fed(scored) for row in tokenised]
-    shared = min(len(next(iter(fed))) for fed in sequences)
+    shared = min(len(row.target) - 1 for row in tokenised) if scored else 0
     rows = []
     for row, fed in zip(tokenised, sequences, strict=True):
         examples = tuple(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from pathalg.errors import PathalgError, brief
 from pathalg.graph.nodes import REST, Head, Item, Mlp, Source, Step, Unit, node_of
@@ -105,7 +106,15 @@ class Word:
     repeats: bool = False
 
     def matches(self, item: Item, held: Held) -> bool:
-        return any(name.matches(item, held) for name in self.names)
+        layer = node_of(item).layer
+        if layer not in self._names_at:
+            self._names_at[layer] = [name for name in self.names if _in(layer, name.layers)]
+        return any(name.matches(item, held) for name in self._names_at[layer])
+
+    @cached_property
+    def _names_at(self) -> dict[int | None, list[Name]]:
+        """By layer, since a route's words have dozens of names, and every step of the model meets each word."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathalg.facade import inner
 from pathalg.rendering.circuits import question_caption
 from pathalg.rendering.explanation import NARROW_LETTERS, Arrow, Box, draw
 from pathalg.results.explanation import Explanation, Group
+from pathalg.results.question import Question
 from pathalg.results.table import Record
 from pathalg.text import as_typed
 
@@ -35,13 +36,15 @@ def of_explanation(explanation: Explanation, caption: bool) -> graphviz.Digraph:
     boxes = [
         Box(
             name=group.name,
-            role=layout.roles[j],
+            role=""
+            if len(group.name) > 2 and " " not in layout.roles[j]
+            else layout.roles[j],  # a name says more than "heads"
             members=group.members,
             position=layout.slots[j],
             depth=layout.depths[j],
             mlp=not layout.has_heads[j],
             sign=1 if group.value * layout.scale >= 0 else -1,
-            notes=_notes(group, question.tokens),
+            notes=_notes(group, question),
         )
         for j, group in enumerate(explanation.groups)
     ]
@@ -50,13 +53,16 @@ def of_explanation(explanation: Explanation, caption: bool) -> graphviz.Digraph:
     changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
     output = as_typed([question.target + (f" vs {question.versus}" if question.versus else "")]) or question.measure
     lines = [*question_caption(question, explanation.total), *WARNINGS.get(explanation.verdict, [])]
+    if explanation.within is not None and explanation.verdict != "near zero":
+        restored = "" if explanation.faithfulness is None else f", and {explanation.faithfulness:.0%} when patched"
+        lines.append(f"with no other heads: {explanation.within / explanation.total:.0%} of that{restored}")
     copies = [question.copies(run) for run in question.alignment or ()]
     return draw(
         boxes, arrows, question.tokens, changed, question.baseline_tokens, output, lines if caption else [], copies
     )
 
 
-def _notes(group: Group, tokens: list[str]) -> list[str]:
+def _notes(group: Group, question: Question) -> list[str]:
     """What the group does, in a few words."""
     notes = [f"(at {len(group.tokens)} tokens)"] if len(group.tokens) > 1 else []
     size = len(group.members)
@@ -65,13 +71,13 @@ def _notes(group: Group, tokens: list[str]) -> list[str]:
         named = [f"{role}:", " ".join(heads)]
         notes += [" ".join(named)] if len(roles) > 1 or sum(map(len, named)) <= NARROW_LETTERS else named
     if group.looks and len(roles) < 2:
-        notes.append(_attention_note(group, tokens))
+        notes.append(_attention_note(group, question))
     ways = {"↑": group.raises, "↓": group.lowers}
     said = [f"{way} {_bare(listed[0])}" for way, listed in ways.items() if listed]
     return notes + (["  ".join(said)] if 0 < sum(map(len, said)) <= NARROW_LETTERS else said)
 
 
-def _attention_note(group: Group, tokens: list[str]) -> str:
+def _attention_note(group: Group, question: Question) -> str:
     """Where its heaviest heads look in the prompt."""
     first = group.looks[0]
     slot = first["prompt"]["position"]
@@ -82,11 +88,13 @@ def _attention_note(group: Group, tokens: list[str]) -> str:
         who = "most "
     else:
         who = f"{' '.join(heads)} " if len(heads) <= 2 else "some "
-    if slot == first["from"]:
+    if first["prompt"]["itself"]:
         where = "this token"
     else:
-        which = ORDINALS.get(tokens[: slot + 1].count(tokens[slot]), "a later ")
-        where = which * (tokens.count(tokens[slot]) > 1) + _bare(first["prompt"]["token"])
+        repeated, token = question.copies("prompt"), question.tokens[slot]
+        mentions = [at for at, other in enumerate(question.tokens) if other == token and at not in repeated]
+        which = ORDINALS.get(mentions.index(slot) + 1, "a later ") if len(mentions) > 1 else ""
+        where = which + _bare(first["prompt"]["token"])
     return f"{who}{'attends' if len(heads) == 1 else 'attend'} to {where}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief
@@ -23,12 +23,13 @@ from pathalg.rendering.flow import Flow, Link, flows
 from pathalg.results.question import Question
 from pathalg.results.ranking import Ranked, Ranking, Rows
 from pathalg.results.roles import role_of
-from pathalg.text import as_typed, counted, number, quoted, readable, visible
+from pathalg.text import as_typed, counted, number, quoted, readable, unbroken_quotes, visible
 
 if TYPE_CHECKING:
     from pathalg.analyses.composition import Composition
     from pathalg.interventions.circuits import ScoredCircuit
 
+LONGEST_PROMPT = 100  # characters, in a caption
 LEAST_COPYING = 0.9  # the score that earns a head that name
 
 
@@ -48,8 +49,8 @@ def of_ranking(ranking: Ranking, names: object, rows: Sequence[Ranked] | None = 
     question, drawn = inner(ranking).question, math.fsum(row.value for row in shown)
     lines = _caption(question, what, drawn, ranking.total)
     if ranking.pattern != EVERYTHING:
-        subset = f"of the set '{ranking.pattern}', whose sum is {_short(ranking.total)}"
-        lines = [*question_caption(question, ranking.output), lines[-1], subset]
+        subset = f"the set {brief(ranking.pattern, 48)}: {_short(ranking.total)}"
+        lines = [*question_caption(question, ranking.output), subset, f"its {lines[-1]}"]
     return of_paths(inner(ranking).graph, [(row.path, row.value) for row in shown], lines, ranking.tokens, names)
 
 
@@ -158,26 +159,40 @@ def _earned(head: dict[str, Any]) -> str | None:
     return role_of(head) or ("copying" if head["copying"] >= LEAST_COPYING else None)
 
 
-def differences(tokens: Sequence[str], baseline: Sequence[str]) -> list[tuple[str, str]]:
-    """The prompt's text and the baseline's wherever they differ, cut only where both have a whole character."""
-    ours, theirs = ({piece.positions.stop for piece in readable(text)} for text in (tokens, baseline))
+def differences(
+    tokens: Sequence[str], baseline: Sequence[str], copies: Sequence[Sequence[int]] = ()
+) -> list[tuple[str, str]]:
+    """The prompt's text and the baseline's in each stretch where they differ, cut only where both have a whole
+    character. For an unequal pair, `copies` has the slots at which each run repeats a token."""
+    runs = [
+        ["" if slot in repeated else token for slot, token in enumerate(run)]
+        for run, repeated in zip((tokens, baseline), copies or ((), ()), strict=True)
+    ]
+    ours, theirs = ({piece.positions.stop for piece in readable(run)} for run in runs)
     spans = [slice(*ends) for ends in pairwise([0, *sorted(ours & theirs)])]
-    return [(as_typed(tokens[span]), as_typed(baseline[span])) for span in spans if tokens[span] != baseline[span]]
+    stretches = []
+    for same, group in groupby(spans, lambda span: runs[0][span] == runs[1][span]):
+        if not same:
+            some = list(group)
+            stretch = slice(some[0].start, some[-1].stop)
+            stretches.append((as_typed(runs[0][stretch]), as_typed(runs[1][stretch])))
+    return stretches
 
 
 def question_caption(question: Question, total: float) -> list[str]:
-    def shortened(text: str) -> str:
-        return text if len(text) < 160 else "…" + text[-150:]
+    def shortened(run: str) -> str:
+        """A long prompt keeps its end, which is what the model continues."""
+        text = visible(as_typed(question.own_tokens(run)))
+        return quoted(text if len(text) <= LONGEST_PROMPT else "…" + text[-LONGEST_PROMPT:])
 
     mean = f", mean of {question.rows:,} rows such as" if question.rows > 1 else ""
-    lines = [f"{visible(question.model)}{mean}: {quoted(shortened(as_typed(question.own_tokens('prompt'))))}"]
+    lines = [f"{visible(question.model)}{mean}: {shortened('prompt')}"]
     if question.baseline_tokens:
-        changes = [] if question.alignment else differences(question.tokens, question.baseline_tokens)
+        copies = [question.copies(run) for run in question.alignment or ()]
+        changes = dict.fromkeys(differences(question.tokens, question.baseline_tokens, copies))
         few = ", ".join(f"{quoted(b)} for {quoted(a)}" for a, b in changes)
-        lines.append(
-            f"baseline: {few if 0 < len(changes) < 4 else quoted(shortened(as_typed(question.own_tokens('baseline'))))}"
-        )
-    return [*lines, f"{question.explained()}: {_short(total)}"]
+        lines.append(f"baseline: {unbroken_quotes(few) if 0 < len(few) <= LONGEST_PROMPT else shortened('baseline')}")
+    return [*lines, f"{unbroken_quotes(question.explained())}: {_short(total)}"]
 
 
 def _caption(question: Question, what: str, drawn: float, total: float) -> list[str]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import graphviz
@@ -84,8 +84,14 @@ def draw(
 
     An arrow from a group to itself is written in its box, and has no id.
     """
+    entering = _input(tokens, changed, baseline_tokens, copies)
+    # The axis has the prompt as it was typed, so from here on a position is one of its own tokens.
+    repeated = copies[0] if copies else ()
+    own = [count - 1 for count in accumulate(slot not in repeated for slot in range(len(tokens)))]
+    tokens, changed = [token for slot, token in enumerate(tokens) if slot not in repeated], [own[s] for s in changed]
+    boxes = [box if box.position is None else replace(box, position=own[box.position]) for box in boxes]
     worked_at = {box.position for box in boxes}
-    enters_at = min(worked_at.intersection(changed) or changed, default=0, key=lambda slot: slot or 0)
+    enters_at = min(worked_at.intersection(changed) or changed, default=0, key=lambda at: at or 0)
     hide_start = len(tokens) > 1 and 0 not in (enters_at, *worked_at) and re.fullmatch("<.+>", tokens[0])
     axis = TokenAxis(["", *tokens[1:]] if hide_start else tokens, [0])
     entry = axis.column(enters_at)
@@ -95,7 +101,9 @@ def draw(
     words += [("(any token)", True)] * any(box.position is None for box in boxes)
 
     by_depth = sorted(range(len(boxes)), key=lambda i: boxes[i].depth)
-    nodes = [_Node("input", used.index(entry), _input(tokens, changed, baseline_tokens, copies, letters), style.END)]
+    entering = [" ".join(entering)] if sum(map(len, entering)) <= letters + 1 else entering
+    lines = [line for part in entering for line in _folded(part, letters + 2, 2)]
+    nodes = [_Node("input", used.index(entry), lines, style.END)]
     for i in by_depth:
         column = len(used) if boxes[i].position is None else used.index(axis.column(boxes[i].position))
         nodes.append(_group(f"g{i}", boxes[i], column, arrows, letters))
@@ -170,29 +178,19 @@ def _group(name: str, box: Box, column: int, arrows: Sequence[Arrow], letters: i
 
 
 def _input(
-    tokens: Sequence[str],
-    changed: Sequence[int],
-    baseline: Sequence[str] | None,
-    copies: Sequence[Sequence[int]],
-    letters: int,
-) -> list[tuple[str, bool]]:
-    if baseline and copies:
-        tokens, baseline = (
-            ["" if slot in repeated else token for slot, token in enumerate(run)]
-            for run, repeated in zip((tokens, baseline), copies, strict=True)
-        )
-    pairs = differences(tokens, baseline) if baseline else []
+    tokens: Sequence[str], changed: Sequence[int], baseline: Sequence[str] | None, copies: Sequence[Sequence[int]]
+) -> list[str]:
+    """What differs, in phrases that may each have a line. The box is over one place, so it says if there are more."""
+    everywhere = differences(tokens, baseline, copies) if baseline else []
+    pairs, places = list(dict.fromkeys(everywhere)), [f"(at {len(everywhere)} places)"] * (len(everywhere) > 1)
     if len(pairs) == 1 and not all(pairs[0]):
         ((ours, theirs),) = pairs
-        return _folded(f'with "{ours.strip()}"' if ours else f'without "{theirs.strip()}"', letters, 2)
+        return [f'with "{ours.strip()}"' if ours else f'without "{theirs.strip()}"', *places]
     if not pairs:
         masked = as_typed([tokens[i] for i in changed]).strip()
-        return _folded(f'input "{masked}"' if 0 < len(changed) < 4 else "input", letters, 2)
-    ours, theirs = (" ".join(text.strip() or "␣" for text in side if text) for side in zip(*pairs, strict=True))
-    both = f'"{ours}", not "{theirs}"'
-    if len(both) <= letters + 2:
-        return [(both, False)]
-    return _folded(f'"{ours}",', letters, 2) + _folded(f'not "{theirs}"', letters, 2)
+        return [f'input "{masked}"' if 0 < len(changed) < 4 else "input"]
+    ours, theirs = (" … ".join(text.strip() or "␣" for text in side if text) for side in zip(*pairs, strict=True))
+    return [f'"{ours}",', f'not "{theirs}"', *places]
 
 
 def _folded(text: str, letters: int, most: int, bold: bool = False) -> list[tuple[str, bool]]:

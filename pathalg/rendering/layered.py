@@ -51,8 +51,11 @@ class Layout:
 def lay_out(blocks: Sequence[Block], wires: Sequence[Wire], spacing: Sequence[float]) -> Layout:
     """`spacing` is the least distance from each column to the next. A row has at most one block in each column."""
     problem, chance = _Problem(blocks, wires, spacing), random.Random(0)
-    orders = sorted((problem.order(chance) for _ in range(TRIES)), key=problem.crossings)
-    layouts = [problem.place(rows) for rows in orders[:FINALISTS]]
+    tried: list[tuple[int, Rows]] = []
+    while len(tried) < TRIES and sum(not crossings for crossings, _ in tried) < FINALISTS:
+        rows = problem.order(chance)
+        tried.append((problem.crossings(rows), rows))
+    layouts = [problem.place(rows) for _, rows in sorted(tried, key=lambda pair: pair[0])[:FINALISTS]]
     return min(layouts, key=lambda layout: (layout.crossings, layout.untidiness))
 
 

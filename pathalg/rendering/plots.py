@@ -219,7 +219,7 @@ def node_bars(result: Nodes) -> Figure:
         [node["node"] for node in shown],
         [node["value"] for node in shown],
         "sum of the paths through it",
-        _subset(result),
+        f"The largest nodes\n{_subset(result)}".strip(),
     )
 
 

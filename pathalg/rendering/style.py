@@ -50,7 +50,7 @@ def table(rows: Iterable[Iterable[str]], **attributes: object) -> str:
 
 def caption(lines: Iterable[str], *legend: str, width: int = 66) -> str:
     """A graph's label: lines of plain text, folded, and then rows of markup."""
-    folded = [part for line in lines for part in textwrap.wrap(line, width, max_lines=3, placeholder=" …")]
+    folded = [part for line in lines for part in textwrap.wrap(line, width, max_lines=4, placeholder=" …")]
     rows = [[cell(escaped(line))] for line in folded] + [[cell(row)] for row in legend]
     return f"<{table([[cell(' ', height=6)], *rows])}>"
 

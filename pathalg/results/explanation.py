@@ -42,7 +42,7 @@ class Group:
             so in the first row.
         looks: Its heads, gathered by where they look, heaviest first. Each dict has the `heads`, their `role` or None,
             the position that they look `from`, and for the `prompt`'s run and the `baseline`'s, the `token` and
-            `position` that they attend to most, with its mean `weight`.
+            `position` that they attend to most, its mean `weight`, and whether it is the attending token `itself`.
 
     Example:
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -110,6 +110,7 @@ class Layout:
     roles: list[str]  # and what it is, in a word or two
     has_heads: list[bool]
     scale: float  # the size that shares are of: the effect, unless that is near zero
+    circuit: str | None = None  # for given groups, the pattern of the paths that use no other head
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,8 +127,10 @@ class Explanation(Result, Facade[Layout]):
         direct: The part of that which goes straight from the input to the logits.
         flows: The sum of the paths that go `from` one group, or the input (None), `to` the next that they cross, or
             the logits (None), by each `port`.
-        missed: The largest nodes that are in no group, each with its `node` and `value`.
+        missed: The largest nodes that are in no group, each with its `node`, its `value`, and whether it is a `head`.
         within: For groups that were given, the sum of the paths whose heads are all in them. Otherwise None.
+        faithfulness: With `check` as well, the share of the effect that comes back when those paths alone are given
+            the prompt's input in the baseline's run. Otherwise None.
         verdict: "explained", "near zero" or "spread thin".
         expr: The account in sympy: a term for each route, with a symbol for each group, and the remainder.
 
@@ -146,6 +149,7 @@ class Explanation(Result, Facade[Layout]):
     flows: list[Record]
     missed: list[Record]
     within: float | None
+    faithfulness: float | None
     verdict: str
     _inner: Layout
 
@@ -155,25 +159,53 @@ class Explanation(Result, Facade[Layout]):
 
     @property
     def expr(self) -> sympy.Expr:
-        """Groups do not commute, and stand as operators do: the first that a path crosses is on the right."""
+        """Groups do not commute, and stand as operators do, with the earliest on the right."""
         import sympy
 
         symbols = {group.name: sympy.Symbol(group.name, commutative=False) for group in self.groups}
         terms = [sympy.Mul(route.value, *(symbols[name] for name in reversed(route.groups))) for route in self.routes]
         return sympy.Add(*terms, sympy.Float(self.remainder), evaluate=False)
 
+    def latex(self) -> str:
+        """Write the account as LaTeX: the effect, as a term for each route and the remainder, to three figures.
+
+        Returns:
+            An `align*` environment, for a document that uses amsmath.
+
+        Example:
+            >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
+            >>> "align*" in pa.explain(run).latex()
+            True
+        """
+        from pathalg.symbolic.account import latex
+
+        terms = [(route.value, route.groups) for route in self.routes]
+        return latex(self.total, terms, self.remainder if self._has_remainder else None)
+
     def records(self) -> list[Record]:
         """One dict for each route."""
         return [asdict(route) for route in self.routes]
 
     def _fields(self) -> Record:
-        names = ("verdict", "total", "standard_error", "remainder", "ungrouped", "direct", "within", "flows", "missed")
+        names: tuple[str, ...] = (
+            "verdict",
+            "total",
+            "standard_error",
+            "remainder",
+            "ungrouped",
+            "direct",
+            "within",
+            "faithfulness",
+        )
+        names += ("flows", "missed")
         listed = {"groups": [asdict(group) for group in self.groups], "routes": self.records()}
         return self._inner.question.fields() | listed | {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         patterns = [f"{i}  {visible(route.pattern)}" for i, route in enumerate(self.routes, 1)]
         pasting = ["Each route as a pattern, to paste in quotes into sum, rank, patch or decode:", *patterns]
+        if self._inner.circuit is not None:
+            pasting += ["The paths that use no head outside the groups:", f"   {visible(self._inner.circuit)}"]
         parts = [self._groups().text(), self._table().text(), "\n".join(pasting) if patterns else ""]
         return "\n\n".join(filter(None, parts))
 
@@ -233,7 +265,7 @@ class Explanation(Result, Facade[Layout]):
         if self._has_remainder:
             terms.append(term(self.remainder, []))
         first = terms[0].replace("\xa0", "", 1).removeprefix("+")
-        return ["As a sum, with the first group that a path crosses on the right:", " ".join([first, *terms[1:]])]
+        return ["As a sum, with later groups on the left and the remainder last:", " ".join([first, *terms[1:]])]
 
     def _outside_lines(self) -> list[str]:
         def sized(value: float) -> str:
@@ -246,9 +278,12 @@ class Explanation(Result, Facade[Layout]):
             lines.append(f"Of those, the direct path from the input to the logits carries {sized(self.direct)}.")
         if self.within is not None:
             lines.append(f"The paths that use no head outside the groups carry {sized(self.within)}.")
-        if self.missed and (self.within is not None or self.verdict != "explained"):
-            largest = ", ".join(unbroken(f"{node['node']} {number(node['value'])}") for node in self.missed)
-            lines.append(f"The largest nodes in no group are {largest}.")
+        if self.faithfulness is not None:
+            lines.append(f"Put back alone in the baseline's run, they restore {self.faithfulness:.0%} of it.")
+        if self.within is not None or self.verdict != "explained":
+            for what, is_head in (("heads", True), ("other nodes", False)):
+                missed = [f"{n['node']} {number(n['value'])}" for n in self.missed if n["head"] == is_head]
+                lines += [f"The largest {what} in no group are {', '.join(map(unbroken, missed))}."] * bool(missed)
         return lines
 
 
@@ -299,8 +334,8 @@ def _few(names: list[str]) -> str:
 
 def _look_line(look: Record, group: Group) -> str:
     ours, theirs = (
-        unbroken(f"{look[run]['position']}:{quoted(look[run]['token'])} {look[run]['weight']:.0%}")
-        for run in ("prompt", "baseline")
+        unbroken(f"{at['position']}:{quoted(at['token'])}{' (itself)' * at['itself']} {at['weight']:.0%}")
+        for at in (look["prompt"], look["baseline"])
     )
     who = "all" if look["heads"] == group.members and len(look["heads"]) > 1 else _few(look["heads"])
     role = f" ({look['role']})" if look["role"] else ""

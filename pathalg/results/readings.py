@@ -92,6 +92,7 @@ class Decoded(Result, Facade[Question]):
     Attributes:
         raises: The tokens that it raises most, each as `token`, `id` and `value`.
         lowers: Those that it lowers most.
+        answers: The same for the first tokens of the target and the versus. It is empty if rows differ in those.
         logits: Its share of every centred logit, as a tensor [d_vocab]: the mean over rows, if there are several.
         steps: For a single path, each word's `step`, its `position` in the first row, and what the path `raises` and
             `lowers` just after it. This reads a stream as if it were the last, so it is only suggestive.
@@ -106,6 +107,7 @@ class Decoded(Result, Facade[Question]):
 
     raises: list[Record]
     lowers: list[Record]
+    answers: list[Record]
     logits: Any
     steps: list[Record]
     pattern: str
@@ -116,7 +118,9 @@ class Decoded(Result, Facade[Question]):
         return [*self.raises, *self.lowers]
 
     def _fields(self) -> Record:
-        return self._inner.fields() | {name: getattr(self, name) for name in ("pattern", "raises", "lowers", "steps")}
+        return self._inner.fields() | {
+            name: getattr(self, name) for name in ("pattern", "raises", "lowers", "answers", "steps")
+        }
 
     def _table(self) -> Table:
         rows = [
@@ -128,9 +132,10 @@ class Decoded(Result, Facade[Question]):
             }
             for up, down in zip(self.raises, self.lowers, strict=True)
         ]
-        below = ["After each step the path carries these. Read as logits too early, they are only suggestive:"] * bool(
-            self.steps
-        )
+        answers = ", ".join(unbroken(f"{quoted(a['token'])} {number(a['value'])}") for a in self.answers)
+        below = [f"the answers: {answers}"] if answers else []
+        if self.steps:
+            below.append("After each step the path carries these. Read as logits too early, they are only suggestive:")
         below += [
             f"{step['step']} at {step['position']}: {listed_tokens(token['token'] for token in step['raises'][:5])}"
             for step in self.steps

@@ -24,6 +24,7 @@ from pathalg.search.bounds import Bounds
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
 CPU_CHUNK_BYTES = 24 * 2**20  # larger tensors get fresh pages from the system each time, which halves the speed
+FIRST_GUESS = 0.3
 SKIP = -1
 
 
@@ -130,7 +131,7 @@ class Search:
     def largest(self, k: int) -> Found:
         """Lower the threshold until k paths lie above it, or it reaches rounding level."""
         self._check_scale(threshold=0)
-        threshold = 0.3 * self.size / math.sqrt(k)
+        threshold = FIRST_GUESS * self.size / math.sqrt(k)
         with counter("searching", 3) as advance:  # passes, as a rule
             while True:
                 threshold = max(threshold, self.floor)

@@ -8,8 +8,11 @@ from typing import Any
 from sympy import MatrixExpr
 
 from pathalg.arguments import whole
+from pathalg.errors import brief, warn
+from pathalg.graph.lower import lower
 from pathalg.graph.nodes import Path
-from pathalg.paths.selection import MAX_TERMS, Selection
+from pathalg.graph.rules import CONTRAST
+from pathalg.paths.selection import MAX_TERMS, Selection, select
 from pathalg.symbolic.factored import factored
 from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
 from pathalg.symbolic.terms import is_applied, term
@@ -32,6 +35,11 @@ def shortest(paths: Selection) -> Iterator[Path]:
 class Expansion:
     def __init__(self, paths: Selection, limit: int | None = None) -> None:
         self.paths, self.count = paths, paths.count()
+        if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, True), paths):
+            warn(
+                f"the set {brief(paths.text)} is empty under the frozen rule, but not under contrast, which a run with "
+                'a baseline has: give --rule contrast (rule="contrast")'
+            )
         self.limited = limit is not None
         default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
         limit = default if limit is None else whole("the limit", limit, 0, MAX_TERMS)

@@ -32,7 +32,7 @@ from pathalg.results.table import Record
 CANCELLED = 0.15  # an effect under this share of the largest node's is near zero
 THIN, FEW_ROUTES = 0.5, 8  # the share of the effect that a few routes may miss, or that may be in no group
 DIRECT = 0.1  # the share that a group must write straight to the logits, for its tokens to be worth listing
-MISSED = 5  # nodes listed
+MISSED = 5  # nodes listed, and also heads, since MLPs may take all the first places
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,10 @@ def explain(run: TracedRun, groups: object, top: object, names: object, check: o
         advance()
         if check:
             routes = _patched(run, routes)
+        circuit = _circuit(run, words)
+        within = None if circuit is None else float(run.values(run.select(circuit)).mean())
+        tested = check and circuit is not None and not effect.near_zero
+        faithfulness = both_ways(run, [run.select(circuit)])[0][1] / effect.total if tested else None
 
     return Explanation(
         groups=described,
@@ -86,9 +90,10 @@ def explain(run: TracedRun, groups: object, top: object, names: object, check: o
         direct=float(found.direct[-1]),
         flows=_flows(found, chosen),
         missed=_missed(large, chosen, graph.rule.name),
-        within=_within(run, words),
+        within=within,
+        faithfulness=faithfulness,
         verdict=_verdict(found, effect, max(top, FEW_ROUTES)),
-        _inner=layout,
+        _inner=replace(layout, circuit=circuit),
     )
 
 
@@ -169,12 +174,14 @@ def _flows(found: Routes, groups: Sequence[Members]) -> list[Record]:
 def _missed(large: Sequence[NodeValue], groups: Sequence[Members], rule: str) -> list[Record]:
     grouped = {(node.item, node.position) for group in groups for node in group.nodes}
     outside = [node for node in large if (node.item, node.position) not in grouped]
-    return [{"node": word(node.item, rule, node.position), "value": node.value} for node in outside[:MISSED]]
+    heads = [node for node in outside if isinstance(node_of(node.item), Head)][:MISSED]
+    listed = [node for i, node in enumerate(outside) if i < MISSED or node in heads]
+    return [
+        {"node": word(node.item, rule, node.position), "value": node.value, "head": node in heads} for node in listed
+    ]
 
 
-def _within(run: TracedRun, words: Mapping[str, str]) -> float | None:
-    """Published circuits name heads, and let every MLP take part."""
-    if not words:
-        return None
+def _circuit(run: TracedRun, words: Mapping[str, str]) -> str | None:
+    """The paths that keep to given groups. Published circuits name heads, and let every MLP take part."""
     allowed = [*words.values(), "mlp"] if run.graph.shape.mlp else words.values()
-    return float(run.values(run.select(",".join(allowed) + "*")).mean())
+    return ",".join(allowed) + "*" if words else None

@@ -10,7 +10,7 @@ from pathalg.graph.examples import Tokens
 from pathalg.results.roles import LEAST_LOOK
 
 LEAST_WEIGHT = 0.05  # of a head's attention, for a token to be worth naming
-LEAST_FIT = 0.2  # and for it to bear out a role
+LEAST_FIT = 0.2  # and for it to be much, or to bear out a role
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,17 @@ class Gaze:
     def favourite(self, earliest: int) -> int:
         """The token most attended to. Those before the slot `earliest`, and then the start token, are named only if
         no other gets much."""
-        first_in_reach = max(token for token, slot in enumerate(self.slots) if slot <= earliest)
-        for first in (max(first_in_reach, int(self.starts)), int(self.starts)):
+        for first in (max(self._token_at(earliest), int(self.starts)), int(self.starts)):
             if float(self.weights[first:].max()) >= LEAST_WEIGHT:
                 return first + int(self.weights[first:].argmax())
         return int(self.weights.argmax())
 
-    def fits(self, role: str) -> bool:
-        """Whether much of the attention that leaves the start token goes where a head of this kind would send it."""
+    def dwells_on(self, token: int) -> bool:
+        return float(self.weights[token]) >= LEAST_FIT
+
+    def fits(self, role: str, earliest: int) -> bool:
+        """Whether much of the attention that leaves the start token goes where a head of this kind would send it.
+        Attention to tokens before the slot `earliest` carries nothing, and so earns no name."""
         here = len(self.ids) - 1
         copies = [token for token in range(here) if self.ids[token] == self.ids[here]]
         expected = {
@@ -48,8 +51,12 @@ class Gaze:
             "duplicate token": copies,
             "induction": [token + 1 for token in copies],
         }[role]
+        expected = [token for token in expected if token >= self._token_at(earliest)]
         weight, active = float(self.weights[expected].sum()), float(self.weights[int(self.starts) :].sum())
         return weight >= max(LEAST_FIT, LEAST_LOOK * active)
+
+    def _token_at(self, slot: int) -> int:
+        return max(token for token, first in enumerate(self.slots) if first <= slot)
 
 
 def mean_weight(gazes: Sequence[Gaze], token: int) -> float:

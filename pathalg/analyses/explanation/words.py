@@ -88,20 +88,27 @@ class Describer:
         sizes = _sizes(self.groups[j].nodes, lambda node: node_of(node.item))
         earliest = self.example.first_difference if port == "v" else 0  # before it no value differs
         gazes: dict[Head, list[Gaze]] = {}
-        alike: dict[tuple[str | None, int, tuple[int, ...]], list[Head]] = defaultdict(list)
+        alike: dict[tuple[str | None, int, tuple[int, ...], tuple[bool, ...]], list[Head]] = defaultdict(list)
         for head in sizes:
             if isinstance(head, Head) and (slot := self.first_row.head_slots.get((j, head))) is not None:
                 gazes[head] = self._gazes(head, slot)
                 favourites = tuple(gaze.favourite(earliest) for gaze in gazes[head])
-                alike[self._role(head, gazes[head]), slot, favourites].append(head)
+                # A mean of much attention and of little would describe neither head.
+                much = tuple(gaze.dwells_on(token) for gaze, token in zip(gazes[head], favourites, strict=True))
+                alike[self._role(head, gazes[head], earliest), slot, favourites, much].append(head)
         looks = []
         for key in sorted(alike, key=lambda key: -sum(sizes[head] for head in alike[key])):
-            (role, slot, favourites), heads = key, alike[key]
+            (role, slot, favourites, _), heads = key, alike[key]
             look: Record = {"heads": list(map(str, heads)), "role": role, "from": slot}
             for r, token in enumerate(favourites):
                 in_run = [gazes[head][r] for head in heads]
                 at = in_run[0].slots[token]
-                look[RUNS[r]] = {"token": self.tokens[r][at], "position": at, "weight": mean_weight(in_run, token)}
+                look[RUNS[r]] = {
+                    "token": self.tokens[r][at],
+                    "position": at,
+                    "weight": mean_weight(in_run, token),
+                    "itself": token == len(in_run[0].ids) - 1,
+                }
             looks.append(look)
         return looks
 
@@ -110,10 +117,10 @@ class Describer:
         bos = self.run.model.bos()
         return [Gaze.of(pattern, run, slot, bos) for pattern, run in zip(self._patterns[head], runs, strict=True)]
 
-    def _role(self, head: Head, gazes: list[Gaze]) -> str | None:
+    def _role(self, head: Head, gazes: list[Gaze], earliest: int) -> str | None:
         """A name that the head earns on repeated random tokens, if it does the same here in either run."""
         roles = (look.replace("_", " ") for look in LOOKS)
-        fitting = [role for role in roles if any(gaze.fits(role) for gaze in gazes)]
+        fitting = [role for role in roles if any(gaze.fits(role, earliest) for gaze in gazes)]
         earned = quick_roles(self.run.model, self.run.executor.weights).get(head) if fitting else None
         return earned if earned in fitting else None
 

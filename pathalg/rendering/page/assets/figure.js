@@ -51,7 +51,8 @@ function drawFigure() {
     byId("legend"),
     "Read upward.",
     signKey("adds to the effect", "takes from it"),
-    " An arrow is all that passes straight between its ends, by a query (q), key (k) or value (v).",
+    " An arrow is all that goes from one group to the next, also by way of parts that are not shown.",
+    " It enters by a query (q), key (k) or value (v).",
   );
 }
 
