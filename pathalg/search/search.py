@@ -1,7 +1,6 @@
 """The search for the largest paths: from the logits backward, a stage at a time, all suffixes at once.
 
-A suffix is the end of a path, from some stage to the logits, and is held as the covector that reads the stream there.
-A source finishes it as a path. A step or the skip extends it, if the bound on that way on passes the threshold.
+A source finishes a suffix as a path. A step or the skip extends it, if the bound on that way on passes the threshold.
 """
 
 from __future__ import annotations
@@ -9,89 +8,22 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Head, Mlp, Path, Source, Step, Unit
+from pathalg.graph.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds
+from pathalg.search.suffixes import SKIP, Entries, Frontier, Steps, Suffixes, Ways, path_of
 
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
 CPU_CHUNK_BYTES = 24 * 2**20  # larger tensors get fresh pages from the system each time, which halves the speed
-FIRST_GUESS = 0.3
-SKIP = -1
-
-
-@dataclass(frozen=True)
-class Suffixes:
-    """Some suffixes that all read the stream after one stage."""
-
-    g: Tensor  # [n, batch, pos, d_model]
-    states: Tensor  # [n]
-    choices: Tensor  # [n, stage]: the number of the step taken, times the number of labels, plus its label; or SKIP
-
-    def __len__(self) -> int:
-        return len(self.states)
-
-    def __getitem__(self, index: Tensor) -> Suffixes:
-        """`index` is in increasing order, so one of full length chooses all."""
-        if len(index) == len(self):
-            return self
-        return Suffixes(self.g.index_select(0, index), self.states[index], self.choices[index])
-
-    @staticmethod
-    def join(parts: list[Suffixes]) -> Suffixes:
-        parts = [part for part in parts if len(part)]
-        if len(parts) == 1:
-            return parts[0]
-        return Suffixes(*(torch.cat([getattr(p, name) for p in parts]) for name in ("g", "states", "choices")))
-
-
-@dataclass
-class Ways:
-    """Some ways on from suffixes at one stage, with a bound for each. A later pass may take more of them."""
-
-    live: Suffixes
-    bounds: Tensor
-    taken_above: float = field(default=math.inf, kw_only=True)  # ways whose bounds reach this have been followed
-
-
-@dataclass
-class Entries(Ways):
-    """Into a block, by any of its steps. Most suffixes go no further, so their steps are never bounded one by one."""
-
-    block: Block
-    first: int  # the number of the block's first step in its stage
-    table: Tensor  # [port, state, label, unit]: the state below
-
-
-@dataclass
-class Steps(Ways):
-    """By each step of a block. `bounds` and `below` are [port, unit, n, label]."""
-
-    entered: Entries
-    gz: Tensor  # [n, batch, pos, unit, d]
-    below: Tensor  # the state that each way leads to
-
-
-@dataclass
-class Frontier:
-    """The ways on from one stage."""
-
-    skips: list[Ways] = field(default_factory=list)  # past it: `live` has the states below
-    entries: list[Entries] = field(default_factory=list)
-    steps: list[Steps] = field(default_factory=list)
-
-    def extend(self, other: Frontier) -> None:
-        self.skips += other.skips
-        self.entries += other.entries
-        self.steps += other.steps
+FIRST_GUESS = 0.3  # of the root of all squared values over k; on the high side, since a pass that is too low costs more
 
 
 @dataclass(frozen=True)
@@ -174,7 +106,7 @@ class Search:
         order = self.values.abs().argsort(descending=True, stable=True)
         values: dict[Path, float] = {}
         for choices, value in zip(self.choices[order].tolist(), self.values[order].tolist(), strict=True):
-            values.setdefault(self._path(choices), value)
+            values.setdefault(path_of(choices, self.transitions, self.labels), value)
         return Found(values, self.threshold, self.floor, not self._spent(), not self.bounds.trims)
 
     def _start_afresh(self) -> None:
@@ -299,32 +231,3 @@ class Search:
         if self.k is None:
             return self.threshold * (self.bounds.margin if self.bounds.trims else 1)
         return max(self.floor, float(self.values.abs().min())) if len(self.values) >= self.listed else self.floor
-
-    def _path(self, choices: list[int]) -> Path:
-        maps, start = self.transitions.maps, choices[-1]
-        taken = [(n, *divmod(code, self.n_labels)) for n, code in enumerate(choices[:-1]) if code != SKIP]
-        source = _source(maps[start].sources, taken[0][1])
-        steps = tuple(_step(maps[n].blocks, number) for n, number, _ in taken[1:])
-        labels = tuple(name for *_, label in taken if (name := self.labels.names[label]) is not None)
-        return Path(source, steps, self.transitions.lattice.graph.rule.name, labels or None)
-
-
-def _source(owners: list[Sources], number: int) -> Source | Unit:
-    """A stage's sources are numbered over their owners, and within each over units."""
-    owner, *others = owners
-    if number >= len(owner.members):
-        return _source(others, number - len(owner.members))
-    source = owner.members[number]
-    assert isinstance(source, Source | Unit)
-    return source
-
-
-def _step(blocks: list[Block], number: int) -> Step:
-    """Steps run over a stage's blocks, within each over units, and within each over ports."""
-    block, *others = blocks
-    unit, port = divmod(number, len(block.ports))
-    if unit >= len(block.members):
-        return _step(others, number - len(block.members) * len(block.ports))
-    node = block.members[unit]
-    assert isinstance(node, Head | Mlp | Unit)
-    return Step(node, block.ports[port])
