@@ -85,16 +85,25 @@ def through_edges(
     """What reaches the logits, where `joined` has each edge's weight and `outputs` the sources' vectors. `act` turns
     a stage's number, a component's number in it, the component and its inputs [port, unit, ...] into its outputs."""
     joined = joined.to(outputs)
+    # Autograd copies the whole of a tensor for each write to a part of it, so under it the parts are kept apart.
+    apart = list(outputs.split(1)) if joined.requires_grad else []
+
+    def received(readers: slice, count: int) -> Tensor:
+        """From the first `count` senders."""
+        return torch.tensordot(joined[:count, readers].T, torch.cat(apart[:count]) if apart else outputs[:count], 1)
+
     for n, stage in enumerate(batch.stages(batch.graph)):
         for i, part in enumerate(stage.parts):
             for block in part.blocks:
                 senders, readers = table.span(block)
-                if joined.requires_grad or joined[:, readers].any():
-                    inputs = torch.tensordot(joined[: senders.start, readers].T, outputs[: senders.start], 1)
-                    written = act(n, i, part, inputs.unflatten(0, (len(block.members), -1)).transpose(0, 1))
-                    outputs = outputs.clone() if joined.requires_grad else outputs
-                    outputs[senders] = written
-    return torch.tensordot(joined[:, -1], outputs, 1)
+                if apart or joined[:, readers].any():
+                    inputs = received(readers, senders.start).unflatten(0, (len(block.members), -1))
+                    written = act(n, i, part, inputs.transpose(0, 1))
+                    if apart:
+                        apart[senders] = written.split(1)
+                    else:
+                        outputs[senders] = written
+    return received(slice(-1, None), len(outputs))[0]
 
 
 def edge_set_values(batch: Batch, table: EdgeTable, mask: Tensor) -> Tensor:
