@@ -185,7 +185,8 @@ def _likely_flags(unused: list[str]) -> str:
     """An example that can be pasted. Files name a foil after its answer, as with country_idx and wrong_country_idx."""
     ids = [name for name in unused if folded(name).endswith(("_idx", "_token_id", "answer_id", "label_id"))]
     if not ids:
-        name = next((n for n in unused if re.search("answer|label|target|completion|output", folded(n))), unused[-1])
+        likely = (name for name in unused if re.search("answer|label|target|completion|output", folded(name)))
+        name = next(likely, unused[0] if len(unused) == 1 else "COLUMN")
         return f"{_flag('target', name)}, or {_flag('target', f' {{{name}}}')} to put a space before it"
     target = min(ids, key=len)
     foils = [name for name in ids if name != target and name.endswith(target)]
