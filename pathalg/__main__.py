@@ -1,5 +1,6 @@
 """Starts the command. Ctrl-C is provided for before anything slow is imported."""
 
+import gc
 import os
 import signal
 from types import FrameType
@@ -17,9 +18,16 @@ def _interrupt(_: int, frame: FrameType | None) -> None:
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job goes on ignoring it
         signal.signal(signal.SIGINT, _interrupt)
+    # Modules live as long as the process, so looking for garbage among them is wasted, at the start and at the exit.
+    gc.disable()
     from pathalg.cli import main as command
 
-    command.main()
+    gc.freeze()
+    gc.enable()
+    try:
+        command.main()
+    finally:
+        gc.freeze()
 
 
 if __name__ == "__main__":
