@@ -171,4 +171,4 @@ def test_a_caption_tells_the_whole_change_from_a_sets_sum():
     ranking = pa.rank(pa.trace(tiny.model("gpt2"), ids, 3, 4, other), "through m0.0-9", 3)
     text = re.sub(r"(<[^<>]*>|\s)+", " ", pa.render(ranking).source)
     assert f": {change[3] - change[4]:+.2f}" in text
-    assert "whose sum is" in text
+    assert f"m0.0-9&#x27;: {ranking.total:+.2f} its top 3 paths" in text
