@@ -16,10 +16,10 @@ import torch
 from common import NAMES, ioi
 
 import pathalg as pa
-from pathalg.components.transformer import embed, stages
 from pathalg.engine.readout import Readout
 from pathalg.facade import inner
 from pathalg.interventions.circuits import faithfulness_curve, refined, score_edges
+from pathalg.layers.transformer import embed, stages
 
 PAIRS, SEEDS, STEPS = 12, 3, 5
 

@@ -15,7 +15,7 @@ def choose(what: str, value: object, options: Sequence[str]) -> str:
     return options[options.index(value)]
 
 
-def whole(what: str, value: object, least: int, most: int) -> int:
+def whole_number(what: str, value: object, least: int, most: int) -> int:
     number = _scalar(value)
     if isinstance(number, bool) or not isinstance(number, int) or not least <= number <= most:
         raise PathalgError(f"{what} is {brief(number)}: give a whole number from {least:,} to {most:,}")

@@ -7,7 +7,7 @@ import networkx as nx
 import torch
 from hypothesis import strategies as st
 
-from pathalg.graph.nodes import POS, Head, Logits, Mlp, Path, Source, Step
+from pathalg.model.nodes import POS, Head, Logits, Mlp, Path, Source, Step
 
 
 @cache

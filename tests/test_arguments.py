@@ -3,18 +3,18 @@ import pytest
 import torch
 
 import pathalg as pa
-from pathalg.arguments import choose, flag, optional_flag, real, whole
+from pathalg.arguments import choose, flag, optional_flag, real, whole_number
 
 
 @pytest.mark.parametrize("three", [3, np.int64(3), np.uint8(3), np.array(3), torch.tensor(3)])
 def test_numbers_come_back_as_plain_python(three):
-    assert (repr(whole("top", three, 1, 5)), repr(real("size", three, 0))) == ("3", "3.0")
+    assert (repr(whole_number("top", three, 1, 5)), repr(real("size", three, 0))) == ("3", "3.0")
 
 
 @pytest.mark.parametrize("value", [True, np.True_, 3.0, "3", 0, 6, None, torch.tensor([3]), torch.tensor(3.0)])
 def test_what_is_no_whole_number_in_range_is_refused(value):
     with pytest.raises(pa.PathalgError, match="give a whole number from 1 to 5"):
-        whole("top", value, 1, 5)
+        whole_number("top", value, 1, 5)
 
 
 @pytest.mark.parametrize("value", [True, "3", 0, float("nan"), float("inf"), None, np.ones(2)])

@@ -6,9 +6,9 @@ import torch
 
 import pathalg as pa
 from pathalg import progress
+from pathalg.engine.replacements import Replacement
 from pathalg.interventions import circuits
 from pathalg.interventions.patch import conduct, keeping_edges
-from pathalg.interventions.replacements import Replacement
 
 
 @pytest.mark.parametrize(

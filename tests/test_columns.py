@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import pathalg as pa
-from pathalg.loading.prompts import given_rows
+from pathalg.questions.tables import given_rows
 
 CHAT = [{"role": "user", "content": "Hello"}]
 

@@ -16,8 +16,8 @@ from conftest import DATA
 from dictionary_files import write_sae
 from safetensors.torch import load_file, save_file
 
-from pathalg.components.encoder import decoder_rows, encode, encoder_rows, output_scale, reconstruct
 from pathalg.errors import PathalgError, PathalgWarning
+from pathalg.layers.encoder import decoder_rows, encode, encoder_rows, output_scale, reconstruct
 from pathalg.loading.dictionaries import read_dictionaries
 from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings

@@ -9,7 +9,7 @@ import transformers
 from conftest import DATA
 
 import pathalg as pa
-from pathalg.components.transformer import final_stream, logits
+from pathalg.layers.transformer import final_stream, logits
 from pathalg.loading.families import FAMILIES
 
 

@@ -7,7 +7,7 @@ import pytest
 from conftest import DATA, hub_model
 
 import pathalg as pa
-from pathalg.loading.prompts import given_rows
+from pathalg.questions.tables import given_rows
 
 FILES = DATA / "prompts"
 COUNTRIES = {"target_id": "country_idx", "versus_id": "corrupted_country_idx"}

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathalg as pa
-from pathalg.components import transformer
-from pathalg.graph.examples import Tokens
-from pathalg.graph.nodes import Head, Logits, Path, Source, Step
+from pathalg.layers import transformer
+from pathalg.model.examples import Tokens
+from pathalg.model.nodes import Head, Logits, Path, Source, Step
 from pathalg.results.figures import Point
 
 # Random patterns are often empty or zero, and the paths of a random model cancel.

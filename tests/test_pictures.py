@@ -14,9 +14,9 @@ import tokenizers
 from conftest import program
 
 import pathalg as pa
-from pathalg.graph.lower import lower
-from pathalg.graph.nodes import Head, Mlp, Path, Source, Step, Unit
-from pathalg.graph.rules import CONTRAST
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Head, Mlp, Path, Source, Step, Unit
+from pathalg.model.rules import CONTRAST
 from pathalg.rendering import charts, circuits, style
 from pathalg.rendering.layout import laid_out
 from pathalg.text import Piece, readable, visible

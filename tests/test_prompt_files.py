@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathalg as pa
-from pathalg.loading.prompts import given_rows, read_rows
+from pathalg.questions.tables import given_rows, read_rows
 
 ROWS = [
     {"prompt": 'Say "hi", Zoë; now', "baseline": "None", "target": " Mary", "versus": "007"},

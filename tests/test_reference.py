@@ -6,7 +6,7 @@ import transformers
 from conftest import hub_model, reference
 
 import pathalg as pa
-from pathalg.components.products import _mkl_is_slow
+from pathalg.layers.products import _mkl_is_slow
 
 GPT2, OTHERS = reference("gpt2.json"), reference("other-models.json")
 pytestmark = pytest.mark.xdist_group("hub")
@@ -123,6 +123,6 @@ def test_mkl_is_left_only_on_amd_processors_with_avx512(name, vectors, slow, mon
 
 @pytest.mark.parametrize("slow", [False, True])
 def test_either_processors_kernels_give_gpt2s_paths(slow, monkeypatch):
-    monkeypatch.setattr("pathalg.components.products._mkl_is_slow", lambda: slow)
+    monkeypatch.setattr("pathalg.layers.products._mkl_is_slow", lambda: slow)
     values = [row.value for row in pa.rank(traced("gpt2", GPT2["contrast"]))]
     assert values == pytest.approx([row["value"] for row in GPT2["contrast"]["paths"]], abs=1e-3)

@@ -202,7 +202,7 @@ def test_a_set_that_can_only_be_zero_is_warned_of():
 
 
 def test_lost_precision_is_reported(monkeypatch):
-    monkeypatch.setattr("pathalg.components.mlp.secant", lambda _, a, b: torch.ones_like(a))
+    monkeypatch.setattr("pathalg.layers.mlp.secant", lambda _, a, b: torch.ones_like(a))
     with pytest.warns(pa.PathalgWarning, match="precision falls short"):
         pa.evaluate(pa.trace(tiny.model("gpt2"), IDS, 3, baseline=OTHER), "through 0.0")
 

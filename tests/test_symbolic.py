@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pathalg as pa
-from pathalg.components.norm import NormMap
-from pathalg.graph.nodes import Head
+from pathalg.layers.norm import NormMap
+from pathalg.model.nodes import Head
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.scores import pair_term
 

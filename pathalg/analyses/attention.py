@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from pathalg.arguments import flag
-from pathalg.components.contract import Pass
-from pathalg.components.transformer import Embedded, embed, forward
 from pathalg.engine.run import TracedRun
 from pathalg.facade import Facade
-from pathalg.graph.examples import Tokens
-from pathalg.graph.nodes import Head
-from pathalg.graph.weights import Weights
+from pathalg.layers.contract import Cache
+from pathalg.layers.transformer import Embedded, embed, forward
+from pathalg.layers.weights import Weights
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.questions import single_prompt
+from pathalg.model.examples import Tokens
+from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_heads
+from pathalg.questions.reader import single_prompt
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import quoted
 
@@ -112,12 +112,12 @@ def _attend(
     their values [run, batch, key]."""
     patterns, sizes = {}, {}
 
-    def keep(passes: list[Pass]) -> None:
-        for done in passes:
+    def keep(caches: list[Cache]) -> None:
+        for cache in caches:
             for head in heads:
-                if done.layer.members.unit_of(head) is not None:
-                    patterns[head] = done.tensors["pattern"][:, :, head.index].clone()
-                    sizes[head] = done.tensors["v"][..., head.index, :].norm(dim=-1)
+                if cache.layer.members.unit_of(head) is not None:
+                    patterns[head] = cache.tensors["pattern"][:, :, head.index].clone()
+                    sizes[head] = cache.tensors["v"][..., head.index, :].norm(dim=-1)
 
     needed = max((head.layer + 1 for head in heads), default=0)
     forward(replace(weights.network, layers=weights.network.layers[:needed]), embedded, keep)

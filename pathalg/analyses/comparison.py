@@ -6,8 +6,8 @@ from pathalg.engine.batch import Batch
 from pathalg.engine.follow import path_values
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import Path, whole_of
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import Path, whole_of
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import Comparison

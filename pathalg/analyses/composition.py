@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pathalg.analyses.weights import Folded
-from pathalg.arguments import whole
-from pathalg.components.products import times
+from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
 from pathalg.facade import Facade
-from pathalg.graph.rules import PORTS
-from pathalg.graph.shape import Shape
+from pathalg.layers.products import times
 from pathalg.loading.model import LoadedModel
+from pathalg.model.rules import PORTS
+from pathalg.model.shape import Shape
 from pathalg.progress import track
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import counted, number
@@ -58,7 +58,7 @@ class Composition(Result, Facade[tuple[int, Shape]]):
 def composition(model: LoadedModel, *, top: int = 20, offset: int = 0) -> Composition:
     """The scores of every pair of heads and port. `top` is how many are printed and drawn."""
     shape = model.shape
-    top = whole("top", top, 1, MAX_PAIRS)
+    top = whole_number("top", top, 1, MAX_PAIRS)
     if shape.n_layers < 2:
         raise PathalgError(f"composition needs two layers, and {shape.name} has {shape.n_layers}: try two-layer")
     if (count := 3 * shape.n_heads**2 * shape.n_layers * (shape.n_layers - 1) // 2) > MAX_PAIRS:

@@ -7,9 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pathalg.arguments import whole
-from pathalg.components.norm import centred, normalise
-from pathalg.components.products import affine
+from pathalg.arguments import whole_number
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.follow import follow
@@ -17,10 +15,12 @@ from pathalg.engine.readout import as_logits
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
-from pathalg.graph.examples import Row
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import OUTPUT_BIAS, Path, Step, placed_items, whole_of, word
+from pathalg.layers.norm import centred, normalise
+from pathalg.layers.products import affine
 from pathalg.loading.model import LoadedModel
+from pathalg.model.examples import Row
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import OUTPUT_BIAS, Path, Step, placed_items, whole_of, word
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import UNRESOLVED, Template, held
 from pathalg.paths.selection import Paths, Selection
@@ -31,7 +31,7 @@ MAX_TOP = 10_000
 
 
 def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
-    top, chosen = whole("top", top, 1, MAX_TOP), run.select(paths)
+    top, chosen = whole_number("top", top, 1, MAX_TOP), run.select(paths)
     binding, (path, places) = run.bind(chosen), _single_path(chosen) or (None, [])
     slots: list[int] = []
 

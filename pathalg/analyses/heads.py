@@ -9,13 +9,13 @@ from torch import Tensor
 from pathalg.analyses.attention import head_patterns, virtual_pattern
 from pathalg.analyses.factored import eigvals, positivity
 from pathalg.analyses.weights import Folded
-from pathalg.components.contract import Pass
-from pathalg.components.transformer import final_stream, logits
 from pathalg.errors import PathalgError
 from pathalg.facade import Facade
-from pathalg.graph.nodes import Head
-from pathalg.graph.weights import Weights
+from pathalg.layers.contract import Cache
+from pathalg.layers.transformer import final_stream, logits
+from pathalg.layers.weights import Weights
 from pathalg.loading.model import LoadedModel
+from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
 from pathalg.results.roles import LOOKS, role_of
@@ -131,8 +131,8 @@ def _looks_by_layer(weights: Weights, ids: Tensor, period: int) -> tuple[list[Te
     """With the last stream."""
     looks: list[Tensor] = []
 
-    def keep(passes: list[Pass]) -> None:
-        looks.extend(_looks(done.tensors["pattern"][0], period) for done in passes if "pattern" in done.tensors)
+    def keep(caches: list[Cache]) -> None:
+        looks.extend(_looks(cache.tensors["pattern"][0], period) for cache in caches if "pattern" in cache.tensors)
 
     return looks, final_stream(weights, ids.tolist(), keep)
 

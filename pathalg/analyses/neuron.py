@@ -8,22 +8,22 @@ from torch import Tensor
 
 from pathalg.analyses.decoding import MAX_TOP, extremes
 from pathalg.analyses.tensors import Activations
-from pathalg.arguments import whole
-from pathalg.components.encoder import decoder_rows
-from pathalg.components.norm import centred
-from pathalg.components.products import rows_of, times
+from pathalg.arguments import whole_number
 from pathalg.files import PathLike
-from pathalg.graph.examples import Tokens
-from pathalg.graph.layers import Norm
-from pathalg.graph.lower import lower
-from pathalg.graph.nodes import REST
-from pathalg.graph.rules import CONTRAST
-from pathalg.graph.weights import Weights
+from pathalg.layers.encoder import decoder_rows
+from pathalg.layers.network import Norm
+from pathalg.layers.norm import centred
+from pathalg.layers.products import rows_of, times
+from pathalg.layers.weights import Weights
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.questions import single_prompt, text_windows
+from pathalg.model.examples import Tokens
+from pathalg.model.graph import lower
+from pathalg.model.nodes import REST
+from pathalg.model.rules import CONTRAST
 from pathalg.paths.names import check
 from pathalg.paths.notation import parse_word
 from pathalg.progress import track
+from pathalg.questions.reader import single_prompt, text_windows
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import as_typed, listed_tokens, quoted, unbroken
 
@@ -86,7 +86,7 @@ def neuron(
     bos: object,
 ) -> Neuron:
     """`prompts` has the text or the ids of the prompt and the baseline."""
-    top = whole("top", top, 1, MAX_TOP)
+    top = whole_number("top", top, 1, MAX_TOP)
     repair = "name one neuron or feature, such as m10.2326 or f6.47"
     name, *others = parse_word(unit, repair).names
     (layer, last_layer), (index, last_index) = name.layers or (0, -1), name.units or (0, -1)

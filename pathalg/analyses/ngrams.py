@@ -10,18 +10,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pathalg.analyses.weights import Folded
-from pathalg.arguments import flag, whole
-from pathalg.components.attention import Attention
-from pathalg.components.norm import normalise
-from pathalg.components.transformer import logits
+from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError
 from pathalg.files import reason
-from pathalg.graph.nodes import Head
+from pathalg.layers.attention import Attention
+from pathalg.layers.norm import normalise
+from pathalg.layers.transformer import logits
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.prompts.cells import plain
-from pathalg.loading.questions import Reader
+from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
+from pathalg.questions.reader import Reader
+from pathalg.questions.tables.cells import plain
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import listed_tokens, quoted
 
@@ -171,7 +171,7 @@ class Trigrams(Result):
 def bigrams(model: LoadedModel, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
     """What the direct path predicts after the given tokens, or after `top` common ones."""
     weights = Folded(model)
-    top = whole("top", top, 1, 10_000)
+    top = whole_number("top", top, 1, 10_000)
     model, network, counts = weights.model, weights.network, Counts.of(weights)
 
     def table(ids: Tensor) -> Tensor:
@@ -226,7 +226,7 @@ def trigrams(
     With no head and no source, a model that has corpus counts gives each head's most readable rows in turn.
     """
     weights, bugs = Folded(model, offset), flag("bugs", bugs)
-    top = whole("top", top, 1, 10_000)
+    top = whole_number("top", top, 1, 10_000)
     shape, size, counts = weights.model.shape, weights.network.d_vocab, Counts.of(weights)
     if not shape.n_layers:
         raise PathalgError(f"{shape.name} has no heads, so no skip-trigrams: try the bigrams command")

@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from pathalg.arguments import whole
+from pathalg.arguments import whole_number
 from pathalg.engine.nodes import NodeValues, node_sums
 from pathalg.engine.run import TracedRun
-from pathalg.graph.nodes import Position, Whole, node_of, whole_of, word
+from pathalg.model.nodes import Position, Whole, node_of, whole_of, word
 from pathalg.paths.positions import template
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import NodeList, Nodes
 
 
 def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, split: object) -> Nodes:
-    top = None if top is None else whole("top", top, 1, 10**9)
+    top = None if top is None else whole_number("top", top, 1, 10**9)
     chosen = run.select(paths, split)
     # Sums need no label to lie in one class of the set's, so its own positions do not force a resolution.
     resolution = run.resolution(positions, run.select(None), prefer_names=True)

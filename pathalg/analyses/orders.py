@@ -9,10 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg import memory as budgets
-from pathalg.components.norm import NormMap
-from pathalg.components.products import affine
-from pathalg.components.secants import soft_cap
-from pathalg.components.transformer import logits
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.sweeps import ByOrder, sweep_forward
@@ -20,10 +16,14 @@ from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Transitions
 from pathalg.errors import PathalgError, warn
 from pathalg.files import PathLike
-from pathalg.graph.rules import FROZEN
+from pathalg.layers.norm import NormMap
+from pathalg.layers.products import affine
+from pathalg.layers.secants import soft_cap
+from pathalg.layers.transformer import logits
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.questions import single_prompt, text_windows
+from pathalg.model.rules import FROZEN
 from pathalg.progress import track
+from pathalg.questions.reader import single_prompt, text_windows
 from pathalg.results.table import Record, Result, Table
 from pathalg.text import counted, token_line
 

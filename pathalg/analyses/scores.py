@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathalg.arguments import whole
-from pathalg.components.attention import AttentionMap
+from pathalg.arguments import whole_number
 from pathalg.engine.follow import follow
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import ByOrder, sweep_forward
 from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.graph.nodes import Head, Path
+from pathalg.layers.attention import AttentionMap
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.prompts.cells import is_id
-from pathalg.loading.questions import single_prompt
 from pathalg.memory import DEFAULT_BUDGET, budget
+from pathalg.model.nodes import Head, Path
 from pathalg.paths.names import parse_one_head
 from pathalg.paths.positions import UNRESOLVED
 from pathalg.paths.selection import select
+from pathalg.questions.reader import single_prompt
+from pathalg.questions.tables.cells import is_id
 from pathalg.results.table import Record, Result, Table
 from pathalg.search.search import Found, Search
 from pathalg.search.sketch import PROBES, Sketch
@@ -104,7 +104,7 @@ def scores(
 ) -> Scores:
     """With a prompt, the `top` pairs of the score from position `query` (the last) to `key` (the one that
     scores highest). Without one, the first terms of each of the paper's four families."""
-    top = whole("top", top, 1, MAX_TOP)
+    top = whole_number("top", top, 1, MAX_TOP)
     one = parse_one_head(head, model.shape)
     graph = below(model.shape, one)
     direct: list[list[Side]] = [[*select(graph, "order 0"), *extras(model.shape, port)] for port in "qk"]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Pass
-from pathalg.components.dictionary import Features
-from pathalg.components.encoder import encode
-from pathalg.components.mlp import Mlp
-from pathalg.components.transformer import embed, forward
-from pathalg.graph.examples import Tokens
-from pathalg.graph.weights import Weights
+from pathalg.layers.contract import Cache
+from pathalg.layers.dictionary import Features
+from pathalg.layers.encoder import encode
+from pathalg.layers.mlp import Mlp
+from pathalg.layers.transformer import embed, forward
+from pathalg.layers.weights import Weights
+from pathalg.model.examples import Tokens
 
 KEPT = ("pattern", "z", "activations", "branch")
 
@@ -21,21 +21,21 @@ class Activations:
     """Of sequences of one length. Each tensor has the batch first."""
 
     weights: Weights
-    attention: list[Pass]  # by layer
-    mlps: list[Pass]
+    attention: list[Cache]  # by layer
+    mlps: list[Cache]
     last: Tensor
 
     @staticmethod
     def of(weights: Weights, sequences: list[Tokens], n_layers: int | None = None) -> "Activations":
         """With `n_layers`, the pass stops there."""
         network = replace(weights.network, layers=weights.network.layers[:n_layers])
-        attention: list[Pass] = []
-        mlps: list[Pass] = []
+        attention: list[Cache] = []
+        mlps: list[Cache] = []
 
-        def keep(passes: list[Pass]) -> None:
-            for done in passes:
-                kept = replace(done, tensors={name: done.tensors[name] for name in KEPT if name in done.tensors})
-                (attention if "pattern" in done.tensors else mlps).append(kept)
+        def keep(caches: list[Cache]) -> None:
+            for cache in caches:
+                kept = replace(cache, tensors={name: cache.tensors[name] for name in KEPT if name in cache.tensors})
+                (attention if "pattern" in cache.tensors else mlps).append(kept)
 
         return Activations(
             weights, attention, mlps, forward(network, embed(weights, [sequences], [0] * len(sequences)), keep)
@@ -69,7 +69,7 @@ class Activations:
         }
         if dictionary.site in on_stream:
             return encode(dictionary, on_stream[dictionary.site])
-        done = self.mlps[layer]
-        assert isinstance(done.layer, Mlp)
-        rebuilt = done.tensors["branch"] if dictionary.before_out_norm else done.out
-        return encode(dictionary, Features(dictionary, done.layer, flagged=False).encoded(done.x, rebuilt))
+        cache = self.mlps[layer]
+        assert isinstance(cache.layer, Mlp)
+        rebuilt = cache.tensors["branch"] if dictionary.before_out_norm else cache.out
+        return encode(dictionary, Features(dictionary, cache.layer, flagged=False).encoded(cache.x, rebuilt))

@@ -6,16 +6,16 @@ from operator import matmul
 from torch import Tensor
 
 from pathalg.analyses.factored import FactoredMatrix
-from pathalg.arguments import whole
-from pathalg.components import attention
-from pathalg.components.norm import centred
-from pathalg.components.slots import turn
+from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
-from pathalg.graph.layers import Attention, Norm
-from pathalg.graph.lower import lower
-from pathalg.graph.nodes import Head, Mlp, Unit
-from pathalg.graph.rules import CONTRAST, FROZEN, GATE
+from pathalg.layers import attention
+from pathalg.layers.network import Attention, Norm
+from pathalg.layers.norm import centred
+from pathalg.layers.slots import rotary_at
 from pathalg.loading.model import LoadedModel
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Head, Mlp, Unit
+from pathalg.model.rules import CONTRAST, FROZEN, GATE
 from pathalg.paths.names import parse_heads, parse_one_head, parse_path, single_names
 
 FOLDING = (
@@ -30,7 +30,7 @@ class Folded:
         self.model = model
         self.raw = self.model.weights()
         self.network = self.raw.network
-        self.offset = whole("the offset", offset, 0, self.network.n_ctx - 1)
+        self.offset = whole_number("the offset", offset, 0, self.network.n_ctx - 1)
         norms = [self.network.norm, *(layer.attention.norm for layer in self.network.layers)]
         self.centre = any(norm is not None and norm.centre for norm in norms)
 
@@ -86,7 +86,7 @@ class Folded:
     def placed(self, index: int, port: str, x: Tensor) -> Tensor:
         """Queries or keys [..., d_head], turned as they are when the key is `offset` behind."""
         rotary = self.layer(index).rotary
-        return x if rotary is None or port == "v" else turn(rotary, x.new_tensor(self.offset if port == "q" else 0))(x)
+        return x if rotary is None or port == "v" else rotary_at(rotary, x.new_tensor(self.offset if port == "q" else 0))(x)
 
     def ov(self, heads: tuple[Head, ...]) -> FactoredMatrix:
         """W_OV of a head, or of a virtual head from input to output."""

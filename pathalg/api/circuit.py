@@ -9,11 +9,11 @@ from pathalg import files
 from pathalg.api.pathset import PathSet
 from pathalg.api.run import Run, traced
 from pathalg.api.types import File
-from pathalg.arguments import flag, whole
+from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError, warn
-from pathalg.graph.nodes import Logits, whole_of
 from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, refined, score_edges
 from pathalg.isolation import plain_torch
+from pathalg.model.nodes import Logits, whole_of
 from pathalg.paths.automaton import Reader
 from pathalg.paths.selection import Selection, select
 from pathalg.results.figures import Faithfulness
@@ -211,7 +211,7 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None, ref
     if refine and (paths is not None or not found.graph.rule.uses_baseline):
         raise PathalgError("--refine improves edge scores by patching: give a baseline, and leave out --paths")
     if paths is None:
-        count = whole("the number of edges", 50 if edges is None else edges, 1, MAX_EDGES)
+        count = whole_number("the number of edges", 50 if edges is None else edges, 1, MAX_EDGES)
         table, scores = score_edges(found)
         scores = refined(found, table, scores) if refine else scores
         mask = table.highest(scores.abs(), count)
@@ -221,7 +221,7 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None, ref
         return Circuit(ScoredCircuit(chosen, found, table, scores, mask, refine))
     top = [
         row.path
-        for row in rank(found, None, whole("the number of paths", paths, 1, MAX_TOP), False, False, False, None)
+        for row in rank(found, None, whole_number("the number of paths", paths, 1, MAX_TOP), False, False, False, None)
     ]
     table, scores = score_edges(found)
     mask = torch.zeros_like(table.exists)

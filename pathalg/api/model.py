@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, TypeAlias
 from pathalg.api.types import Array, Config, Device, Dtype, File, InMemory, Tokenizer
 from pathalg.arguments import flag
 from pathalg.facade import Facade, inner
-from pathalg.graph.lower import lower
-from pathalg.graph.rules import FROZEN, rule_named
 from pathalg.loading.model import CPU, FLOAT32, LoadedModel, hub_options, load_model
+from pathalg.model.graph import lower
+from pathalg.model.rules import FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.text import counted, visible
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import networkx as nx
     from torch import Tensor
 
-    from pathalg.graph.nodes import Node
-    from pathalg.graph.weights import Weights
+    from pathalg.layers.weights import Weights
+    from pathalg.model.nodes import Node
 
 
 class Model(Facade[LoadedModel]):
@@ -133,6 +133,6 @@ def loaded(model: ModelLike) -> LoadedModel:
 
 
 def _own_logits(weights: Weights, ids: list[int]) -> Tensor:
-    from pathalg.components.transformer import final_stream, logits
+    from pathalg.layers.transformer import final_stream, logits
 
     return logits(weights.network, final_stream(weights, [ids]))[0]

@@ -9,10 +9,10 @@ from pathalg.analyses.explanation import account
 from pathalg.analyses.nodes import nodes as through_nodes
 from pathalg.api.run import Run, traced
 from pathalg.api.types import Groups, Splits
+from pathalg.engine.measures import MeasureLike
 from pathalg.engine.sums import summed
 from pathalg.interventions.patch import patch as run_patch
 from pathalg.isolation import plain_torch
-from pathalg.measures import MeasureLike
 from pathalg.paths.selection import Paths
 from pathalg.results.explanation import GROUPS, ROUTES, Explanation
 from pathalg.results.figures import Patch, Sum, Sweep

@@ -9,8 +9,8 @@ from pathalg.api.model import ModelLike, loaded
 from pathalg.api.types import Splits
 from pathalg.errors import brief
 from pathalg.facade import Facade
-from pathalg.graph.lower import lower
-from pathalg.graph.rules import FROZEN, rule_named
+from pathalg.model.graph import lower
+from pathalg.model.rules import FROZEN, rule_named
 from pathalg.paths.names import parse_split
 from pathalg.paths.selection import Paths, Selection, select
 from pathalg.symbolic.path import Path, displayed

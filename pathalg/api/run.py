@@ -9,23 +9,23 @@ from torch import Tensor
 from pathalg.analyses.tensors import Activations
 from pathalg.api.model import ModelLike, loaded
 from pathalg.api.types import Answers, Data, Device, Dtype, Ids, Prompts
-from pathalg.arguments import choose, flag, whole
-from pathalg.components.transformer import logits
+from pathalg.arguments import choose, flag, whole_number
+from pathalg.engine.measures import LogProbability, MeasureLike, measure_from
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.run import TracedRun
 from pathalg.engine.tracing import trace_rows
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import Facade, inner
-from pathalg.graph.examples import Tokens, copies
-from pathalg.graph.rules import CONTRAST, FROZEN, rule_named
 from pathalg.isolation import plain_torch
-from pathalg.loading.asked import asked_rows, columns_read
-from pathalg.loading.prompts.cells import plain
-from pathalg.loading.questions import Reader, one_of
-from pathalg.measures import LogProbability, MeasureLike, measure_from
+from pathalg.layers.transformer import logits
 from pathalg.memory import DEFAULT_BUDGET, budget
+from pathalg.model.examples import Tokens, copies
+from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.names import parse_head_or_layer, parse_layer
 from pathalg.progress import track
+from pathalg.questions.arguments import asked_rows, columns_read
+from pathalg.questions.reader import Reader, one_of
+from pathalg.questions.tables.cells import plain
 from pathalg.results.table import wrapped
 
 
@@ -144,7 +144,7 @@ class Run(Facade[TracedRun]):
         """
         last = self._inner.graph.shape.n_layers
         held, at = self._activations(baseline, row)
-        return held.stream(last if layer is None else whole("the layer", layer, 0, last))[0, at]
+        return held.stream(last if layer is None else whole_number("the layer", layer, 0, last))[0, at]
 
     @plain_torch()
     def logits(self, *, baseline: bool = False, row: int = 0) -> Tensor:
@@ -169,7 +169,7 @@ class Run(Facade[TracedRun]):
         return wrapped([*question.lines(total=self.output), question.output(self.output)])
 
     def _layer(self, layer: object) -> int:
-        return whole("the layer", layer, 0, self._inner.graph.shape.n_layers - 1)
+        return whole_number("the layer", layer, 0, self._inner.graph.shape.n_layers - 1)
 
     def _head(self, head: str | int) -> tuple[int, int | slice]:
         if isinstance(head, float):
@@ -182,7 +182,7 @@ class Run(Facade[TracedRun]):
     def _activations(self, baseline: object, row: object) -> tuple[Activations, list[int]]:
         """A pass over the run's own tokens, and the token in each slot. The two latest passes are kept."""
         run = self._inner
-        example = run.rows[whole("the row", row, 0, len(run.rows) - 1)].examples[0]
+        example = run.rows[whole_number("the row", row, 0, len(run.rows) - 1)].examples[0]
         slots = example.baseline if flag("baseline", baseline) else example.prompt
         if slots is None:
             raise PathalgError("this run has no baseline: give one to trace")

@@ -14,11 +14,11 @@ from pathalg import files
 from pathalg.cli import ranks
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import inner
-from pathalg.graph.lower import lower
-from pathalg.graph.rules import CONTRAST, FROZEN, rule_named
-from pathalg.loading.prompts.cells import parse_ids
 from pathalg.memory import DEFAULT_BUDGET
+from pathalg.model.graph import lower
+from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
+from pathalg.questions.tables.cells import parse_ids
 from pathalg.results.table import dumps
 
 if TYPE_CHECKING:

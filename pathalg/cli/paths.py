@@ -133,7 +133,7 @@ def patch(
 
     All other paths keep the prompt's input. The effect is how far the answer's score moves.
     """
-    from pathalg.measures import MEASURES, PATCH_MEASURES  # which need torch
+    from pathalg.engine.measures import MEASURES, PATCH_MEASURES  # which need torch
 
     output.prepare("Patch" if each is None else "Sweep")
     if not question.may_have_baseline and replacement == "baseline":

@@ -8,15 +8,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Layer, Linearised, Pass, Sources
-from pathalg.components.dictionary import split_mlp, split_stream
-from pathalg.components.transformer import embed, forward
+from pathalg.engine.measures import Measure
 from pathalg.engine.readout import Readout, padded_to
-from pathalg.graph.examples import Example, Row
-from pathalg.graph.lower import Graph, Split
-from pathalg.graph.nodes import OUTPUT_BIAS, POS, TOK, Mlp, Position
-from pathalg.graph.weights import Weights
-from pathalg.measures import Measure
+from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, Sources
+from pathalg.layers.dictionary import split_mlp, split_stream
+from pathalg.layers.transformer import embed, forward
+from pathalg.layers.weights import Weights
+from pathalg.model.examples import Example, Row
+from pathalg.model.graph import Graph, Split
+from pathalg.model.nodes import OUTPUT_BIAS, POS, TOK, Mlp, Position
 from pathalg.paths.positions import Resolution, Template, label_order, template
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class StageMaps:
     parts: list[Linearised]
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[LinearLayer]:
         return [block for part in self.parts for block in part.blocks]
 
 
@@ -79,7 +79,7 @@ class Batch:
         self._layers: list[list[Linearised]] = []
         self.last = slots.tail(forward(self.network, embedded, self._linearise))  # [run, batch, pos, d_model]
         self._stages: dict[Split, list[StageMaps]] = {}
-        self.prefixes: dict[Split, dict[tuple[Block, str], Tensor]] = {}  # kept by engine/nodes.py
+        self.prefixes: dict[Split, dict[tuple[LinearLayer, str], Tensor]] = {}  # kept by engine/nodes.py
         self._dictionaries: dict[int, Linearised] = {}
 
     @property
@@ -162,10 +162,10 @@ class Batch:
         number = {name: i for i, name in enumerate(names)}
         return Labels(names, self.row.new_tensor([[number.get(label, 0) for label in row] for row in table]))
 
-    def _linearise(self, passes: list[Pass]) -> None:
+    def _linearise(self, caches: list[Cache]) -> None:
         """The forward pass calls this at each stage, so that only what the maps need outlives the stage."""
         sources, rule = self.graph.stages[len(self._layers) + 1].sources, self.graph.rule
-        self._layers.append([done.layer.linearise(done, self.slots, rule, sources) for done in passes])
+        self._layers.append([cache.layer.linearise(cache, self.slots, rule, sources) for cache in caches])
 
     def _embeddings(self) -> list[Sources]:
         if not self.graph.rule.uses_baseline:

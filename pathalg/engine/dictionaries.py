@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block
-from pathalg.components.dictionary import FeatureMap, RestMap
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
+from pathalg.engine.measures import NoGradientError
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import warn
-from pathalg.measures import NoGradientError
+from pathalg.layers.contract import LinearLayer
+from pathalg.layers.dictionary import FeatureMap, RestMap
 from pathalg.results.table import Record
 
 # The stream changes little from layer to layer, so a wrong layer shows less there. docs/inside-an-mlp.md has figures.
@@ -21,11 +21,11 @@ SUSPECT_ON_STREAM, SUSPECT_AT_MLP = 0.35, 0.6
 class _ThroughRest(Covectors):
     """All the prefixes that reach a dictionary add up to the change in its input, so no forward sweep is needed."""
 
-    def __init__(self, batch: Batch, inputs: dict[Block, Tensor]) -> None:
+    def __init__(self, batch: Batch, inputs: dict[LinearLayer, Tensor]) -> None:
         self.batch, self.inputs = batch, inputs
-        self.values: dict[Block, Tensor] = {}
+        self.values: dict[LinearLayer, Tensor] = {}
 
-    def step(self, n: int, block: Block, port: str, below: Tensor, gz: Tensor) -> Tensor:
+    def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
         if isinstance(block, RestMap):
             self.values[block] = self.batch.by_row((gz[0] * block.step(self.inputs[block], port)).sum((0, 2, 3, 4)))
         return gz

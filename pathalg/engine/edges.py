@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Linearised, Sources
 from pathalg.engine.batch import Batch
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
-from pathalg.graph.lower import Graph, lower
-from pathalg.graph.nodes import OUTPUT_BIAS, TOK, Logits, Source, Whole, whole_of
+from pathalg.layers.contract import Linearised, LinearLayer, Sources
+from pathalg.model.graph import Graph, lower
+from pathalg.model.nodes import OUTPUT_BIAS, TOK, Logits, Source, Whole, whole_of
 from pathalg.paths.automaton import EdgeAutomaton, Reader
 
 
@@ -61,7 +61,7 @@ class EdgeTable:
                 return mask
             mask = pruned
 
-    def span(self, block: Block) -> tuple[slice, slice]:
+    def span(self, block: LinearLayer) -> tuple[slice, slice]:
         """A block's senders, and its readers, which run over units and within each over ports."""
         first = self.sender_of[whole_of(block.members[0])]
         reader, units = int((self.node == first).nonzero()[0]), len(block.members)
@@ -128,7 +128,7 @@ def edge_scores(batch: Batch, table: EdgeTable, everything: Binding) -> tuple[Te
     """
     outputs, stages = _source_outputs(batch, table), batch.stages(batch.graph)
 
-    def keep(block: Block, z: Tensor) -> None:
+    def keep(block: LinearLayer, z: Tensor) -> None:
         outputs[table.span(block)[0]] = block.write_each(z.movedim(2, 0), _all_units(block, batch))
 
     if batch.graph.rule.uses_baseline:  # all the paths into a unit add up to the change that was recorded there
@@ -157,10 +157,10 @@ def edge_scores(batch: Batch, table: EdgeTable, everything: Binding) -> tuple[Te
 
 
 class _Written(Vectors):
-    def __init__(self, keep: Callable[[Block, Tensor], None]) -> None:
+    def __init__(self, keep: Callable[[LinearLayer, Tensor], None]) -> None:
         self.keep = keep
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+    def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         self.keep(block, z[0, 0])
 
 
@@ -173,5 +173,5 @@ def _output_bias(batch: Batch) -> list[Sources]:
     return batch.stages(batch.graph)[-1].sources
 
 
-def _all_units(block: Block, batch: Batch) -> Tensor:
+def _all_units(block: LinearLayer, batch: Batch) -> Tensor:
     return torch.arange(len(block.members), device=batch.row.device)

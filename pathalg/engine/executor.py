@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pathalg.engine.batch import Batch, first_slot
+from pathalg.engine.measures import Measure
 from pathalg.engine.ranks import Ranks
 from pathalg.errors import PathalgError
-from pathalg.graph.examples import Row
-from pathalg.graph.lower import Graph
-from pathalg.graph.weights import Weights
-from pathalg.measures import Measure
+from pathalg.layers.weights import Weights
 from pathalg.memory import gigabytes, physical_memory
+from pathalg.model.examples import Row
+from pathalg.model.graph import Graph
 from pathalg.paths.positions import Template, template
 from pathalg.progress import track
 

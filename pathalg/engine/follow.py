@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from pathalg.components.members import Members
 from pathalg.engine.batch import Batch, Labels
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import OUTPUT_BIAS, Item, Path, Position, Step, node_of, placed_items, whole_of
+from pathalg.layers.members import Members
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import OUTPUT_BIAS, Item, Path, Position, Step, node_of, placed_items, whole_of
 
 Prefix = tuple[int, Item, Position | None]  # the number of the prefix that it extends, and its last word
 

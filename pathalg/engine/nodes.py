@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
-from pathalg.components.members import Listed, Members, Numbered
 from pathalg.engine.batch import Batch, Labels
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Covectors, Vectors, sweep_backward, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
-from pathalg.graph.nodes import REST, Item, Position, Source, Step, Unit
+from pathalg.layers.contract import LinearLayer, Sources
+from pathalg.layers.members import Listed, Members, Numbered
+from pathalg.model.nodes import REST, Item, Position, Source, Step, Unit
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.positions import Resolution
 
@@ -100,15 +100,15 @@ class NodeValues:
         return NodeValue(item, label, mean, error)
 
 
-Prefixes = Mapping[tuple[Block, str], Tensor]  # each port's z [state below, 1, batch, pos, unit, d]
+Prefixes = Mapping[tuple[LinearLayer, str], Tensor]  # each port's z [state below, 1, batch, pos, unit, d]
 
 
 class _Prefixes(Vectors):
     def __init__(self, transitions: Transitions) -> None:
-        self.z: dict[tuple[Block, str], Tensor] = {}
+        self.z: dict[tuple[LinearLayer, str], Tensor] = {}
         sweep_forward(transitions, self)
 
-    def step(self, block: Block, port: str, below: Tensor, z: Tensor) -> Tensor:
+    def step(self, block: LinearLayer, port: str, below: Tensor, z: Tensor) -> Tensor:
         self.z[block, port] = z
         return z
 
@@ -139,7 +139,7 @@ class _Meeting(Covectors):
         (accepted,) = (accepted for owner, accepted in self.table.sources if owner is sources)
         self.keep(sources.members, None, values[0], accepted.any(0))
 
-    def step(self, n: int, block: Block, port: str, below: Tensor, gz: Tensor) -> Tensor:
+    def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
         if (block, port) in self.prefixes:
             (index,) = (index[block.ports.index(port)] for owner, index in self.table.blocks if owner is block)
             values = torch.linalg.vecdot(gz, self.prefixes[block, port]).sum((0, 1))

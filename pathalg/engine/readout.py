@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.components.norm import NormMap, normalise
-from pathalg.components.products import affine, times
-from pathalg.components.secants import cap_secant, soft_cap
-from pathalg.graph.examples import Row
-from pathalg.graph.layers import Linear, Network
-from pathalg.graph.rules import Rule
-from pathalg.measures import Answers, Measure
+from pathalg.engine.measures import Answers, Measure
+from pathalg.layers.network import Linear, Network
+from pathalg.layers.norm import NormMap, normalise
+from pathalg.layers.products import affine, times
+from pathalg.layers.secants import cap_secant, soft_cap
+from pathalg.model.examples import Row
+from pathalg.model.rules import Rule
 
 
 class Readout:

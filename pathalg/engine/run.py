@@ -16,9 +16,9 @@ from pathalg.engine.executor import Executor, sweep_vectors
 from pathalg.engine.sweeps import sums_by_state
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.graph.lower import lower
-from pathalg.graph.rules import CONTRAST
 from pathalg.loading.model import LoadedModel
+from pathalg.model.graph import lower
+from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
 from pathalg.paths.names import parse_split
 from pathalg.paths.positions import Resolution, check_position, resolution_for

@@ -6,14 +6,14 @@ from functools import partial
 from torch import Tensor
 
 from pathalg.arguments import choose
-from pathalg.components.contract import Block
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import NodeSums, NodeValues, gathered, keep_by_label, node_sums
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.sweeps import ByOrder, Vectors, measured, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
-from pathalg.graph.nodes import Position, node_of, whole_of
+from pathalg.layers.contract import LinearLayer
+from pathalg.model.nodes import Position, node_of, whole_of
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.listing import Listing
 from pathalg.paths.positions import UNRESOLVED, Resolution, label_order, template
@@ -82,7 +82,7 @@ class _LastSteps(Vectors):
     def __init__(self, transitions: Transitions, chain: dict[int, int], keep: Callable[..., None]) -> None:
         self.transitions, self.chain, self.keep = transitions, chain, keep
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+    def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         if n in self.chain:
             (index,) = (index for owner, index in self.transitions.tables[n].blocks if owner is block)
             mine, gz = z[states == self.chain[n]].sum((0, 1)), block.write_back(self.transitions.batch.covector[None])

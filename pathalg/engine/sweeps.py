@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
 from pathalg.engine.transitions import Transitions, needed, route, route_back, skipped
+from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.paths.lattice import DEAD, State, sweep
 
 
@@ -22,11 +22,11 @@ class Vectors:
         """Each row's weight on each unit: [rows, batch, pos, unit], or anything that broadcasts to it."""
         return like.new_ones(1, 1, 1, 1)
 
-    def step(self, block: Block, port: str, below: Tensor, z: Tensor) -> Tensor:
+    def step(self, block: LinearLayer, port: str, below: Tensor, z: Tensor) -> Tensor:
         """z [state, rows, batch, pos, unit, d] is the port's output on the given states below."""
         return z
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+    def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         """The given states of stage n have written z, which adds `out` to their streams."""
 
     def arrived(self, streams: Tensor) -> None:
@@ -43,7 +43,7 @@ class ByOrder(Vectors):
     def source(self, sources: Sources, like: Tensor) -> Tensor:
         return like.new_tensor([1] + [0] * (self.rows - 1)).view(-1, 1, 1, 1)
 
-    def step(self, block: Block, port: str, below: Tensor, z: Tensor) -> Tensor:
+    def step(self, block: LinearLayer, port: str, below: Tensor, z: Tensor) -> Tensor:
         if not block.counts_towards_order:
             return z
         moved = torch.zeros_like(z)
@@ -91,7 +91,7 @@ def _last_streams(transitions: Transitions, vectors: Vectors) -> Tensor:
     return skipped(last, transitions.tables[-1].skips)
 
 
-def _steps(block: Block, table: Tensor, below: Tensor, classes: Tensor, vectors: Vectors) -> Tensor:
+def _steps(block: LinearLayer, table: Tensor, below: Tensor, classes: Tensor, vectors: Vectors) -> Tensor:
     """z [state, rows, batch, pos, unit, d], summed over ports. `table` [port, state, class, unit] indexes `below`.
 
     Each port runs once on each state below that it reads, however many states above draw on that.
@@ -133,7 +133,7 @@ class Covectors:
     def source(self, sources: Sources, values: Tensor) -> None:
         """values [rows, batch, pos, unit] are those of the set's paths that start here."""
 
-    def step(self, n: int, block: Block, port: str, below: Tensor, gz: Tensor) -> Tensor:
+    def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
         """gz [state, rows, batch, pos, unit, d] reads the port's output on the given states below."""
         return gz
 
@@ -161,7 +161,7 @@ def sweep_backward(transitions: Transitions, covectors: Covectors) -> None:
 
 
 def _steps_back(
-    n: int, block: Block, table: Tensor, read: Tensor, gz: Tensor, classes: Tensor, covectors: Covectors
+    n: int, block: LinearLayer, table: Tensor, read: Tensor, gz: Tensor, classes: Tensor, covectors: Covectors
 ) -> Tensor:
     """The transpose of `_steps`: a covector for each of the states `read`, which `table` indexes."""
     summed = None

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import torch
 
-from pathalg.components.transformer import embed, forward, logits
 from pathalg.engine.behaviour import Behaviour, observe
 from pathalg.engine.dictionaries import dictionary_report
 from pathalg.engine.executor import LOGIT_COPIES, Executor
+from pathalg.engine.measures import Logit, Measure, NoGradientError
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.run import TracedRun, outputs_of
 from pathalg.errors import warn
-from pathalg.graph.examples import Example, Prediction, Row, Tokens
-from pathalg.graph.lower import lower
-from pathalg.graph.rules import FROZEN, Rule
-from pathalg.graph.weights import Weights
+from pathalg.layers.transformer import embed, forward, logits
+from pathalg.layers.weights import Weights
 from pathalg.loading.model import LoadedModel
-from pathalg.loading.questions import Reader, Tokenised, rows_of
-from pathalg.measures import Logit, Measure, NoGradientError
+from pathalg.model.examples import Example, Prediction, Row, Tokens
+from pathalg.model.graph import lower
+from pathalg.model.rules import FROZEN, Rule
 from pathalg.progress import counter, track
+from pathalg.questions.reader import Reader, Tokenised, rows_of
 from pathalg.results.question import BEFORE_THE_CAP, Question
 from pathalg.text import counted, number
 

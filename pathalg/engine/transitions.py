@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Component, Sources
 from pathalg.engine.batch import Batch, StageMaps
-from pathalg.graph.examples import Example
-from pathalg.graph.nodes import POS, Crossed, Step
+from pathalg.layers.contract import Component, LinearLayer, Sources
+from pathalg.model.examples import Example
+from pathalg.model.nodes import POS, Crossed, Step
 from pathalg.paths.lattice import DEAD, State, sweep
-from pathalg.paths.notation import Held, Name
+from pathalg.paths.notation import Name, PositionClass
 from pathalg.paths.positions import Template, held, template
 from pathalg.paths.selection import Selection
 
@@ -22,7 +22,7 @@ class Binding:
 
     def __init__(self, paths: Selection, templates: Collection[Template], also: Sequence[Name] = ()) -> None:
         places = paths.positions | {name.positions for name in also if name.positions}
-        classes: dict[Held, int] = {}
+        classes: dict[PositionClass, int] = {}
         self.class_of = {
             layout: [classes.setdefault(held(places, layout, slot), len(classes)) for slot in range(len(layout[1]))]
             for layout in sorted(templates)
@@ -66,7 +66,7 @@ class Binding:
 class StageTable:
     skips: Tensor  # [state]: the state below
     sources: list[tuple[Sources, Tensor]]  # with [state, batch, pos, unit]: whether each is accepted
-    blocks: list[tuple[Block, Tensor]]  # with [port, state, class, unit]: the state below
+    blocks: list[tuple[LinearLayer, Tensor]]  # with [port, state, class, unit]: the state below
 
 
 class Transitions:
@@ -85,7 +85,7 @@ class Transitions:
     def tables(self) -> list[StageTable]:
         return [self._table(n) for n in range(self.top + 1)]
 
-    def by_unit(self, n: int, values: Tensor, owner: Block | Component) -> Tensor:
+    def by_unit(self, n: int, values: Tensor, owner: LinearLayer | Component) -> Tensor:
         """[..., step, class] for the lattice's steps at stage n -> [port, ..., class, unit] for their owner."""
         steps = self.lattice.stages[n].steps
         places = torch.stack([owner.members.locate(_entered_by(steps, port)) for port in owner.ports])

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, edge_scores
+from pathalg.engine.patcher import edge_patched_stream
+from pathalg.engine.replacements import Replacement
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Logits
 from pathalg.interventions.patch import conduct, experiment, keeping_edges, patchable
-from pathalg.interventions.patcher import edge_patched_stream
-from pathalg.interventions.replacements import Replacement
+from pathalg.model.nodes import Logits
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import saved_name
 from pathalg.paths.selection import Selection, select

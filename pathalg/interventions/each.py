@@ -3,7 +3,7 @@
 from pathalg.engine.batch import first_slot
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Position, Step, node_of, singles
+from pathalg.model.nodes import Position, Step, node_of, singles
 from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
 from pathalg.paths.positions import template

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from pathalg.arguments import choose, flag, real
-from pathalg.components.transformer import logits
 from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable
 from pathalg.engine.executor import sweep_vectors
+from pathalg.engine.measures import PATCH_MEASURES, Measure, NoGradientError, measure_from
+from pathalg.engine.patcher import edge_patched_stream, patched_stream
+from pathalg.engine.replacements import REPLACEMENTS, Recording, Replacement, Scaled
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError
-from pathalg.graph.lower import Graph
 from pathalg.interventions.each import SLOT, for_each
-from pathalg.interventions.patcher import edge_patched_stream, patched_stream
-from pathalg.interventions.replacements import REPLACEMENTS, Recording, Replacement, Scaled
-from pathalg.measures import PATCH_MEASURES, Measure, NoGradientError, measure_from
+from pathalg.layers.transformer import logits
+from pathalg.model.graph import Graph
 from pathalg.paths.selection import Paths, Selection
 from pathalg.progress import track
 from pathalg.results.figures import Patch, Setting, Sweep

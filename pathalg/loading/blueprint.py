@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pathalg.graph.layers import Linear, Network, Norm
+from pathalg.layers.network import Linear, Network, Norm
 
 View = Callable[..., Any]  # on a tensor, by its methods alone, so that no family imports torch
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pathalg.errors import PathalgError
-from pathalg.graph.weights import Weights
 from pathalg.isolation import plain_torch
+from pathalg.layers.weights import Weights
 from pathalg.loading.blueprint import Blueprint
 from pathalg.loading.checkpoint import Stored, assemble, explained, stored_from
 from pathalg.loading.families import blueprint

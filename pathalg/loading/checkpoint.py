@@ -15,9 +15,9 @@ from torch import Tensor
 from pathalg.arguments import choose
 from pathalg.errors import PathalgError, brief
 from pathalg.files import Unchanged, read_object, reason, shown
-from pathalg.graph.layers import Network, Rotary
-from pathalg.graph.weights import Weights
 from pathalg.isolation import plain_torch
+from pathalg.layers.network import Network, RotarySettings
+from pathalg.layers.weights import Weights
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.store import Store
 from pathalg.memory import physical_memory
@@ -259,6 +259,6 @@ def _mapped(tree: Any, function: Callable[[Param], object]) -> Any:
         return function(tree)
     if isinstance(tree, tuple):
         return tuple(_mapped(item, function) for item in tree)
-    if is_dataclass(tree) and not isinstance(tree, type | Rotary):
+    if is_dataclass(tree) and not isinstance(tree, type | RotarySettings):
         return replace(tree, **{field.name: _mapped(getattr(tree, field.name), function) for field in fields(tree)})
     return tree

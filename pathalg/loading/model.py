@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.files import Unchanged, read_object
-from pathalg.graph.layers import Network
-from pathalg.graph.nodes import Head
-from pathalg.graph.shape import DictionaryShape, Shape, parse_shape
+from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings
 from pathalg.loading.store import AccessToken, Folder, Store, is_on_hub, open_beside, open_store
+from pathalg.model.nodes import Head
+from pathalg.model.shape import DictionaryShape, Shape, parse_shape
 from pathalg.text import visible
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pathalg.graph.dictionary import Dictionary
-    from pathalg.graph.weights import Weights
+    from pathalg.layers.weights import Weights
     from pathalg.loading.bridge import ForwardPass
     from pathalg.loading.checkpoint import Stored
     from pathalg.loading.tokenizer import Tokenizer
+    from pathalg.model.dictionary import Dictionary
 
 
 class _Default(str):

@@ -2,7 +2,7 @@
 
 import math
 
-from pathalg.graph.layers import Rotary
+from pathalg.layers.network import RotarySettings
 from pathalg.loading.settings import Settings
 
 
@@ -15,7 +15,7 @@ def rope_settings(config: Settings, **defaults: object) -> Settings:
     return config.over({**defaults, **top, **stated})
 
 
-def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> Rotary:
+def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> RotarySettings:
     kinds = {kind: kind for kind in ("default", "linear", "llama3", "yarn")}
     kind = rope.option("rope_type", rope.get("type", "default"), kinds, "rotary type")
     share = 0.0 if rope.get("partial_rotary_factor") == 0 else rope.number("partial_rotary_factor", 1.0)
@@ -23,7 +23,7 @@ def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> Ro
     base, width = rope.number("rope_theta", 10_000.0), int(d_head * share) if partial else d_head
     plain = frequencies(rope, base, width, d_head)
     if kind == "default":
-        return Rotary(plain)
+        return RotarySettings(plain)
     trained = rope.number("original_max_position_embeddings", n_ctx)
     factor, amplitude = rope.number("factor", n_ctx / trained if kind == "yarn" else None), 1.0
     # Each frequency lies between its own and its own over the factor. `slowed` says how far along.
@@ -39,7 +39,9 @@ def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> Ro
             low, high = math.floor(low), math.ceil(high)
         slowed = [_ramp(i, max(low, 0), min(high, width - 1)) for i in range(len(plain))]
         amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
-    return Rotary(tuple(f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)), amplitude=amplitude)
+    return RotarySettings(
+        tuple(f * (1 - s + s / factor) for f, s in zip(plain, slowed, strict=True)), amplitude=amplitude
+    )
 
 
 def frequencies(config: Settings, base: float, width: int, d_head: int) -> tuple[float, ...]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pathalg.arguments import whole
+from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.shape import MAX_HEADS, MAX_LAYERS
+from pathalg.model.shape import MAX_HEADS, MAX_LAYERS
 
 MAX_WIDTH = 2**24  # of any dimension
 MAX_D_HEAD = 2**14
@@ -51,7 +51,7 @@ class Settings:
         return default if value is None else value
 
     def size(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_WIDTH) -> int:
-        return whole(f"{key} in {self.name}'s config", self.get(key, default), least, most)
+        return whole_number(f"{key} in {self.name}'s config", self.get(key, default), least, most)
 
     def layers(self, key: str, default: int | None = None) -> range:
         return range(self.size(key, default, 0, MAX_LAYERS))
@@ -68,7 +68,7 @@ class Settings:
     def d_head(self, d_model: int, n_heads: int) -> int:
         if d_model % n_heads:
             raise self.error(f"a width of {d_model} does not divide into {n_heads} heads")
-        return whole(f"{self.name}'s head size", d_model // n_heads, 1, MAX_D_HEAD)
+        return whole_number(f"{self.name}'s head size", d_model // n_heads, 1, MAX_D_HEAD)
 
     def optional_size(self, key: str) -> int | None:
         return None if self.get(key) is None else self.size(key, most=2**40)

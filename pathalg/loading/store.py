@@ -8,7 +8,7 @@ from typing import Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.files import Unchanged, changed, reason
-from pathalg.graph.shape import parse_shape
+from pathalg.model.shape import parse_shape
 from pathalg.text import visible
 
 _PACKAGE = Path(__file__).resolve().parent.parent

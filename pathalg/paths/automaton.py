@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from pathalg.graph.nodes import POS, TOK, Item, Logits, Mlp, Step, Whole, node_of, whole_of
-from pathalg.paths.notation import Held, Name, Pattern, Word
+from pathalg.model.nodes import POS, TOK, Item, Logits, Mlp, Step, Whole, node_of, whole_of
+from pathalg.paths.notation import Name, Pattern, PositionClass, Word
 
 State = Any  # hashable, and private to the automaton that made it
 Symbol = Any  # likewise: all that the automaton needs to know about a step or a source
@@ -20,7 +20,7 @@ class Automaton(Protocol):
     @property
     def start(self) -> State: ...
 
-    def symbol(self, item: Item, held: Held) -> Hashable: ...
+    def symbol(self, item: Item, held: PositionClass) -> Hashable: ...
 
     def move(self, state: State, step: Symbol) -> State | None: ...
 
@@ -56,7 +56,7 @@ class PatternAutomaton:
     def names(self) -> Iterator[Name]:
         return self.pattern.names()
 
-    def symbol(self, item: Item, held: Held) -> Hashable:
+    def symbol(self, item: Item, held: PositionClass) -> Hashable:
         def matching(words: tuple[Word, ...]) -> int:
             return _bits(word.matches(item, held) for word in words)
 
@@ -109,7 +109,7 @@ class Combination:
         for part in self.parts:
             yield from part.names()
 
-    def symbol(self, item: Item, held: Held) -> Hashable:
+    def symbol(self, item: Item, held: PositionClass) -> Hashable:
         others = _excluding(held) if self.operator == "-" else held
         return tuple(part.symbol(item, others if i else held) for i, part in enumerate(self.parts))
 
@@ -150,7 +150,7 @@ class EdgeAutomaton:
     def names(self) -> Iterator[Name]:
         return iter(())
 
-    def symbol(self, item: Item, held: Held) -> Hashable:
+    def symbol(self, item: Item, held: PositionClass) -> Hashable:
         whole = whole_of(node_of(item))
         if not isinstance(item, Step):
             return TOK if whole == POS and self.pos_is_input else whole
@@ -165,7 +165,7 @@ class EdgeAutomaton:
         return source in self.senders.get(state, ())
 
 
-def _excluding(held: Held) -> Held:
+def _excluding(held: PositionClass) -> PositionClass:
     """With no prompt, a position on a name never keeps a path out, since the path has other positions."""
     return not held if isinstance(held, bool) else held
 

@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 
 from pathalg import files
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.lower import Graph, lower
-from pathalg.graph.nodes import TOK, Head, Logits, Mlp, Step, Whole, whole_of
-from pathalg.graph.rules import CONTRAST
-from pathalg.graph.shape import Shape
+from pathalg.model.graph import Graph, lower
+from pathalg.model.nodes import TOK, Head, Logits, Mlp, Step, Whole, whole_of
+from pathalg.model.rules import CONTRAST
+from pathalg.model.shape import Shape
 from pathalg.paths.automaton import EdgeAutomaton, Reader
 
 

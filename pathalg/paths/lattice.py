@@ -12,10 +12,10 @@ from itertools import pairwise
 from typing import TypeVar
 
 from pathalg.errors import PathalgError
-from pathalg.graph.lower import Graph, Stage
-from pathalg.graph.nodes import Item, Step, Unit, size_of
+from pathalg.model.graph import Graph, Stage
+from pathalg.model.nodes import Item, Step, Unit, size_of
 from pathalg.paths import automaton as automata
-from pathalg.paths.notation import Held, Name
+from pathalg.paths.notation import Name, PositionClass
 
 MAX_STATES = 4096  # at one junction
 MAX_TRANSITIONS = 10_000_000  # in all
@@ -91,7 +91,9 @@ def count(lattice: Lattice) -> int:
     return sum(sweep(lattice, add, nothing))
 
 
-def build(graph: Graph, automaton: automata.Automaton, classes: Sequence[Held], also: Sequence[Name] = ()) -> Lattice:
+def build(
+    graph: Graph, automaton: automata.Automaton, classes: Sequence[PositionClass], also: Sequence[Name] = ()
+) -> Lattice:
     """Find the states that the logits reach, then keep those that reach a source.
 
     `also` has further names whose units are to be told apart.
@@ -151,7 +153,7 @@ def _cut(stage: Stage, names: Sequence[Name]) -> Stage:
 
 
 def _descend(
-    stage: Stage, automaton: automata.Automaton, classes: Sequence[Held], current: list[automata.State]
+    stage: Stage, automaton: automata.Automaton, classes: Sequence[PositionClass], current: list[automata.State]
 ) -> tuple[list[State], list[automata.State]]:
     """The lattice's states at one stage, and the automaton's below it. A skip keeps a state and its number."""
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import cast
 
-from pathalg.graph.nodes import Origin, Path, Step, singles, whole_of
+from pathalg.model.nodes import Origin, Path, Step, singles, whole_of
 from pathalg.paths.lattice import DEAD, Lattice
 
 Alive = set[tuple[Origin, int]]  # (source, state) for each way to have taken the steps so far

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.lower import Graph, Split, lower
-from pathalg.graph.nodes import REST, Head, Item, Origin, Path, Position, Source, Step, Unit, node_of
-from pathalg.graph.rules import CONTRAST, FROZEN, GATE
-from pathalg.graph.shape import Shape
+from pathalg.model.graph import Graph, Split, lower
+from pathalg.model.nodes import REST, Head, Item, Origin, Path, Position, Source, Step, Unit, node_of
+from pathalg.model.rules import CONTRAST, FROZEN, GATE
+from pathalg.model.shape import Shape
 from pathalg.paths.notation import LAST_UNIT, Name, parse, parse_word
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.nodes import REST, Head, Item, Mlp, Source, Step, Unit, node_of
-from pathalg.graph.rules import PORTS
+from pathalg.model.nodes import REST, Head, Item, Mlp, Source, Step, Unit, node_of
+from pathalg.model.rules import PORTS
 from pathalg.text import visible
 
 MAX_PATTERN_LENGTH = 20_000
@@ -16,7 +16,7 @@ CLAUSES = ("through", "avoiding", "order")
 
 Span = tuple[int, int]  # an inclusive range; of positions, negative ones count from the end
 Where = Span | str  # what follows an @: a range of positions, or the name of a class of them
-Held = frozenset[Where] | bool  # those that a slot lies in; with no prompt, all or none
+PositionClass = frozenset[Where] | bool  # those that a slot lies in; with no prompt, all or none
 
 # Every slot of a pair of prompts is in just one of these. paths/positions.py defines them.
 NAMED_POSITIONS = ("before", "changed", "after", "between", "end")
@@ -75,7 +75,7 @@ class Name:
         """Whether its layers must be split for it to mean anything."""
         return self.kind == "f" or self.units is not None
 
-    def matches(self, item: Item, held: Held) -> bool:
+    def matches(self, item: Item, held: PositionClass) -> bool:
         """A range of units must lie wholly inside or outside this name's."""
         if self.positions is not None and not (held if isinstance(held, bool) else self.positions in held):
             return False
@@ -105,7 +105,7 @@ class Word:
     optional: bool = False
     repeats: bool = False
 
-    def matches(self, item: Item, held: Held) -> bool:
+    def matches(self, item: Item, held: PositionClass) -> bool:
         layer = node_of(item).layer
         if layer not in self._names_at:
             self._names_at[layer] = [name for name in self.names if _in(layer, name.layers)]

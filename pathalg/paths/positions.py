@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pathalg.errors import PathalgError
-from pathalg.graph.examples import Example
-from pathalg.graph.nodes import Position
+from pathalg.model.examples import Example
+from pathalg.model.nodes import Position
 from pathalg.paths.notation import NAMED_POSITIONS, Name, Where
 from pathalg.text import as_typed
 

@@ -8,15 +8,15 @@ from functools import cached_property, lru_cache
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import POS, TOK, Path, Source, placed_items, whole_of, word
-from pathalg.graph.rules import RULES
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import POS, TOK, Path, Source, placed_items, whole_of, word
+from pathalg.model.rules import RULES
 from pathalg.paths import lattice
 from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, PatternAutomaton, combine
 from pathalg.paths.circuit_file import is_circuit_file, read_circuit
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
-from pathalg.paths.notation import EVERYTHING, Held, Name, Pattern, Where, parse
+from pathalg.paths.notation import EVERYTHING, Name, Pattern, PositionClass, Where, parse
 from pathalg.text import counted, magnitude
 
 MAX_TERMS = 100_000
@@ -41,7 +41,7 @@ class Selection:
         self.graph = graph_for(self.names, graph)
         self.automaton, self.text = automaton, text
         self.rule_given = rule_given  # if not, the set takes the rule of the run that it meets
-        self._lattices: dict[tuple[Held, ...], lattice.Lattice] = {}
+        self._lattices: dict[tuple[PositionClass, ...], lattice.Lattice] = {}
 
     def __paths__(self) -> Selection:
         return self
@@ -64,7 +64,7 @@ class Selection:
     def positions(self) -> frozenset[Where]:
         return frozenset(name.positions for name in self.names if name.positions)
 
-    def lattice(self, classes: Sequence[Held] = (True,), also: Sequence[Name] = ()) -> lattice.Lattice:
+    def lattice(self, classes: Sequence[PositionClass] = (True,), also: Sequence[Name] = ()) -> lattice.Lattice:
         """With no classes of position given, a path is in if some positions might let it in."""
         if also:
             return lattice.build(graph_for(also, self.graph), self.automaton, classes, also)

@@ -7,9 +7,9 @@ from math import ceil, isqrt
 import graphviz
 
 from pathalg.errors import PathalgError
-from pathalg.graph.lower import lower
-from pathalg.graph.nodes import Head
-from pathalg.graph.rules import PORTS
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Head
+from pathalg.model.rules import PORTS
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.selection import Selection
 from pathalg.rendering import style

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pathalg.graph.nodes import Position
+from pathalg.model.nodes import Position
 from pathalg.paths.notation import NAMED_POSITIONS
 from pathalg.paths.positions import label_order
 from pathalg.text import readable, token_labels

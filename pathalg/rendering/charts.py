@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Head, Mlp
+from pathalg.model.nodes import Head, Mlp
 from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
 from pathalg.text import token_labels, visible
 

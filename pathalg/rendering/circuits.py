@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import inner
-from pathalg.graph.lower import Graph, lower
-from pathalg.graph.nodes import Head, Item, Logits, Path, StreamSite, Unit, Whole, node_of
-from pathalg.graph.rules import CONTRAST, RULES
-from pathalg.graph.shape import DictionaryShape, Shape
 from pathalg.isolation import plain_torch
+from pathalg.model.graph import Graph, lower
+from pathalg.model.nodes import Head, Item, Logits, Path, StreamSite, Unit, Whole, node_of
+from pathalg.model.rules import CONTRAST, RULES
+from pathalg.model.shape import DictionaryShape, Shape
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
 from pathalg.paths.names import check, group_word, parse_one_head

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import graphviz
 
 from pathalg.errors import PathalgError
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import Crossed, Head, Logits, Mlp, Path, Position, Source, Unit, whole_of
-from pathalg.graph.rules import PORTS
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import Crossed, Head, Logits, Mlp, Path, Position, Source, Unit, whole_of
+from pathalg.model.rules import PORTS
 from pathalg.rendering import style
 from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.lanes import choose_lanes

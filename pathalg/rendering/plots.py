@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
-from pathalg.graph.nodes import Head, Mlp, Position, StreamSite
+from pathalg.model.nodes import Head, Mlp, Position, StreamSite
 from pathalg.paths.notation import EVERYTHING
 from pathalg.rendering.charts import (
     MAX_TICKS,

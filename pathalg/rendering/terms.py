@@ -6,7 +6,7 @@ from itertools import groupby
 import graphviz
 
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Head, Path
+from pathalg.model.nodes import Head, Path
 from pathalg.paths.selection import Selection
 from pathalg.rendering import style
 from pathalg.rendering.style import cell, small, table

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 
 from pathalg.facade import Facade, inner
-from pathalg.graph.nodes import Crossed, Origin
+from pathalg.model.nodes import Crossed, Origin
 from pathalg.results.question import Question
 from pathalg.results.table import Record, Result, Table, decimals
 from pathalg.text import number, quoted, unbroken

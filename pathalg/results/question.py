@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
 
-from pathalg.graph.examples import copies
-from pathalg.graph.rules import CONTRAST, RULES
+from pathalg.model.examples import copies
+from pathalg.model.rules import CONTRAST, RULES
 from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 

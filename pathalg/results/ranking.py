@@ -10,9 +10,9 @@ from typing import overload
 from pathalg import files
 from pathalg.errors import brief
 from pathalg.facade import Facade
-from pathalg.graph.lower import Graph, Split, lower
-from pathalg.graph.rules import RULES
-from pathalg.graph.shape import Shape
+from pathalg.model.graph import Graph, Split, lower
+from pathalg.model.rules import RULES
+from pathalg.model.shape import Shape
 from pathalg.paths.notation import EVERYTHING
 from pathalg.results import saved
 from pathalg.results.question import Question

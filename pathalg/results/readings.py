@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pathalg.facade import Facade
-from pathalg.graph.nodes import Position, Whole
+from pathalg.model.nodes import Position, Whole
 from pathalg.results.question import Question
 from pathalg.results.table import Figure, Record, Result, Table, decimals
 from pathalg.text import counted, listed_tokens, number, quoted, unbroken

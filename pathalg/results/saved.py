@@ -8,9 +8,9 @@ from typing import Any
 
 from pathalg import files
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.lower import Split, lower
-from pathalg.graph.rules import rule_named
-from pathalg.graph.shape import DictionaryShape, Shape
+from pathalg.model.graph import Split, lower
+from pathalg.model.rules import rule_named
+from pathalg.model.shape import DictionaryShape, Shape
 from pathalg.paths.names import parse_path, parse_split
 from pathalg.results.question import Question
 from pathalg.results.table import SCHEMA, Record

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions, needed
+from pathalg.layers.contract import LinearLayer
 from pathalg.paths.lattice import DEAD
 
 MAX_PRODUCTS = 2**23  # held at once
@@ -26,8 +26,8 @@ class Bounds(ABC):
     def __init__(self, transitions: Transitions, labels: Labels) -> None:
         self.transitions, self.batch, self.labels = transitions, transitions.batch, labels
         self.streams: list[dict[int, Tensor]] = []  # arranged rows, by stage and state
-        self.outputs: dict[tuple[Block, str], dict[int, Tensor]] = {}  # the same for z, by the state below
-        self.wholes: dict[Block, dict[int, Tensor]] = {}  # and for all that a block writes, by the state above
+        self.outputs: dict[tuple[LinearLayer, str], dict[int, Tensor]] = {}  # the same for z, by the state below
+        self.wholes: dict[LinearLayer, dict[int, Tensor]] = {}  # and for all that a block writes, by the state above
 
     @property
     @abstractmethod
@@ -42,11 +42,11 @@ class Bounds(ABC):
         """[n]: for covectors on the stream after stage n."""
         return self._of_stream(self.streams[n], states, g)
 
-    def of_block(self, block: Block, states: Tensor, g: Tensor) -> Tensor:
+    def of_block(self, block: LinearLayer, states: Tensor, g: Tensor) -> Tensor:
         """[n]: for all ways to extend each suffix by a step of the block, which costs far less than `of_children`."""
         return self._of_stream(self.wholes[block], states, g) if block in self.wholes else unbounded(states, g)
 
-    def of_children(self, n: int, block: Block, below: Tensor, gz: Tensor) -> Tensor:
+    def of_children(self, n: int, block: LinearLayer, below: Tensor, gz: Tensor) -> Tensor:
         """[port, n, label, unit]: for each way to extend each suffix, before any is built."""
         arranged = self._arrange(gz)
         rows = (self.outputs.get((block, port), {}) for port in block.ports)

@@ -18,8 +18,8 @@ from pathalg.engine.follow import path_values
 from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Path
 from pathalg.memory import gigabytes
+from pathalg.model.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.positions import Resolution
 from pathalg.progress import counter

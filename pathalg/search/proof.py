@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions, needed, route, skipped
 from pathalg.errors import PathalgError
+from pathalg.layers.contract import LinearLayer
 from pathalg.paths.lattice import DEAD, State, sweep
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds, unbounded
@@ -40,7 +40,7 @@ class Proof(Bounds):
     def of_suffixes(self, n: int, states: Tensor, g: Tensor) -> Tensor:
         return super().of_suffixes(n, states, g) if n < self.bounded else unbounded(states, g)
 
-    def of_children(self, n: int, block: Block, below: Tensor, gz: Tensor) -> Tensor:
+    def of_children(self, n: int, block: LinearLayer, below: Tensor, gz: Tensor) -> Tensor:
         return super().of_children(n, block, below, gz) if n < self.bounded else unbounded(below, gz)
 
     def _stages_to_bound(self) -> int:
@@ -76,7 +76,7 @@ class Proof(Bounds):
         self.advance()
         return moments
 
-    def _add_steps(self, moments: Tensor, block: Block, index: Tensor) -> None:
+    def _add_steps(self, moments: Tensor, block: LinearLayer, index: Tensor) -> None:
         """Add the moments of the prefixes that end in this block. `index` is [port, state, class, unit]."""
         inputs = {state: block.read(self.factors[state].contiguous()) for state in needed(index)[0].tolist()}
         by_port = []
@@ -93,7 +93,7 @@ class Proof(Bounds):
                 units = torch.arange(z.shape[3], device=z.device).repeat_interleave(len(z))
                 moments[state] += _gram(block.write_each(z.movedim(3, 0).flatten(0, 1), units))
 
-    def _step(self, block: Block, port: str, rows: Tensor) -> Tensor:
+    def _step(self, block: LinearLayer, port: str, rows: Tensor) -> Tensor:
         """Rows that bound a port's output, for each position and unit."""
         rows = _fewest(block.project(rows, port))
         if not block.moves(port):

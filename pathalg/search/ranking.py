@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pathalg.arguments import flag, whole
+from pathalg.arguments import flag, whole_number
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.errors import warn
 from pathalg.interventions.patch import both_ways, patchable
@@ -24,7 +24,7 @@ OFFER_OF_NAMES = (
 def rank(
     run: TracedRun, paths: Paths | None, top: object, positions: object, prove: object, check: object, split: object
 ) -> Ranking:
-    top, prove, check = whole("top", top, 1, MAX_TOP), flag("prove", prove), flag("check", check)
+    top, prove, check = whole_number("top", top, 1, MAX_TOP), flag("prove", prove), flag("check", check)
     chosen = run.select(paths, split)
     resolution = run.resolution(positions, chosen)
     binding, contrasted = run.bind(chosen), patchable(run) if check else None

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Path
+from pathalg.model.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds
-from pathalg.search.suffixes import SKIP, Entries, Frontier, Steps, Suffixes, Ways, path_of
+from pathalg.search.suffixes import SKIP, Candidates, Entries, Frontier, Steps, Suffixes, path_of
 
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
@@ -144,7 +144,7 @@ class Search:
                 self.work += len(live)
                 self._collect(n, live)
                 if n:
-                    self._bound_ways(n, live, frontier)
+                    self._bound_candidates(n, live, frontier)
             chunk = []
             for part in self._onward(n, frontier, size):
                 if sum(map(len, chunk)) + len(part) > size:
@@ -156,10 +156,10 @@ class Search:
             if top == self.top:
                 self.advance()
 
-    def _bound_ways(self, n: int, live: Suffixes, frontier: Frontier) -> None:
+    def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
         table, first = self.transitions.tables[n], 0
         skipped = Suffixes(live.g, table.skips[live.states], live.choices)
-        frontier.skips.append(Ways(skipped, self.bounds.of_suffixes(n - 1, skipped.states, live.g)))
+        frontier.skips.append(Candidates(skipped, self.bounds.of_suffixes(n - 1, skipped.states, live.g)))
         for block, index in table.blocks:
             if bool((index != DEAD).any()):
                 bounds = self.bounds.of_block(block, live.states, live.g)
@@ -187,26 +187,26 @@ class Search:
         bounds = self.bounds.of_children(n, entered.block, below, gz)
         return Steps(live, bounds.movedim(3, 1), entered, gz, below.movedim(3, 1))
 
-    def _passing(self, ways: Ways) -> Tensor:
+    def _passing(self, candidates: Candidates) -> Tensor:
         """The indices of the ways to follow, which are then taken. A way into DEAD has the bound 0, and never is."""
-        bounds, low, high = ways.bounds, self.bounds.margin * self.threshold, ways.taken_above
-        above, ways.taken_above = bounds >= low, min(low, high)
+        bounds, low, high = candidates.bounds, self.bounds.margin * self.threshold, candidates.taken_above
+        above, candidates.taken_above = bounds >= low, min(low, high)
         self.missed = self.missed.maximum(bounds.masked_fill(above, 0).max() / self.bounds.margin)
         return (above if high == math.inf else above & (bounds < high)).nonzero()
 
-    def _children(self, n: int, ways: Steps, picks: Tensor) -> Suffixes:
+    def _children(self, n: int, candidates: Steps, picks: Tensor) -> Suffixes:
         """The suffixes that `picks` names, each by its port, unit, parent and label."""
-        block, (port, unit, parent, label) = ways.entered.block, picks.T
-        gz = ways.gz[parent, :, :, unit]
+        block, (port, unit, parent, label) = candidates.entered.block, picks.T
+        gz = candidates.gz[parent, :, :, unit]
         if self.n_labels > 1:
             gz *= (self.labels.index == label[:, None, None])[..., None]
         ports, counts = (t.tolist() for t in port.unique_consecutive(return_counts=True))
         parts = zip(ports, gz.split(counts), unit.split(counts), strict=True)
         backs = [block.step_back_each(part, block.ports[p], units) for p, part, units in parts]
         g = block.read.back(backs[0] if len(backs) == 1 else torch.cat(backs))  # new, since gz is a copy
-        choices = ways.live.choices[parent]
-        choices[:, n] = (ways.entered.first + unit * len(block.ports) + port) * self.n_labels + label
-        states = ways.below[port, unit, parent, label]
+        choices = candidates.live.choices[parent]
+        choices[:, n] = (candidates.entered.first + unit * len(block.ports) + port) * self.n_labels + label
+        states = candidates.below[port, unit, parent, label]
         return Suffixes(self.bounds.trimmed(n - 1, states, g.mul_(self.batch.active), self.threshold), states, choices)
 
     def _collect(self, n: int, live: Suffixes) -> None:

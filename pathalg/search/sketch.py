@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
 from pathalg.engine.batch import Labels
 from pathalg.engine.sweeps import Vectors, measured, sweep_forward
 from pathalg.engine.transitions import Transitions
+from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.search.bounds import Bounds
 
 PROBES = 8  # complex, so twice as many real rows
@@ -63,14 +63,14 @@ class Sketch(Bounds, Vectors):
         cos, sin = self._phases(len(sources.members), like)
         return torch.cat([torch.ones_like(cos[:1]), cos, sin])
 
-    def step(self, block: Block, port: str, below: Tensor, z: Tensor) -> Tensor:
+    def step(self, block: LinearLayer, port: str, below: Tensor, z: Tensor) -> Tensor:
         self.outputs[block, port] = self.keep(below.tolist(), z[:, 1:])
         cos, sin = (phase[..., None] for phase in self._phases(len(block.members), z))
         real, imaginary = z[:, 1:].chunk(2, 1)
         turned = (real * cos).addcmul_(imaginary, sin, value=-1), (real * sin).addcmul_(imaginary, cos)
         return torch.cat([z[:, :1], *turned], 1)
 
-    def written(self, n: int, block: Block, states: Tensor, z: Tensor, out: Tensor) -> None:
+    def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         if len(block.members) * len(block.ports) > 1:  # with one step, `of_children` has the same bound
             self.wholes[block] = self.keep(states.tolist(), out[:, 1:, ..., None, :])
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions
-from pathalg.graph.nodes import Head, Mlp, Path, Source, Step, Unit
+from pathalg.layers.contract import LinearLayer, Sources
+from pathalg.model.nodes import Head, Mlp, Path, Source, Step, Unit
 
 SKIP = -1
 
@@ -45,7 +45,7 @@ class Suffixes:
 
 
 @dataclass
-class Ways:
+class Candidates:
     """Some ways on from suffixes at one stage, with a bound for each. A later pass may take more of them."""
 
     live: Suffixes
@@ -54,16 +54,16 @@ class Ways:
 
 
 @dataclass
-class Entries(Ways):
+class Entries(Candidates):
     """Into a block, by any of its steps. Most suffixes go no further, so their steps are never bounded one by one."""
 
-    block: Block
+    block: LinearLayer
     first: int  # the number of the block's first step in its stage
     table: Tensor  # [port, state, label, unit]: the state below
 
 
 @dataclass
-class Steps(Ways):
+class Steps(Candidates):
     """By each step of a block. `bounds` and `below` are [port, unit, n, label]."""
 
     entered: Entries
@@ -75,7 +75,7 @@ class Steps(Ways):
 class Frontier:
     """The ways on from one stage."""
 
-    skips: list[Ways] = field(default_factory=list)  # past it: `live` has the states below
+    skips: list[Candidates] = field(default_factory=list)  # past it: `live` has the states below
     entries: list[Entries] = field(default_factory=list)
     steps: list[Steps] = field(default_factory=list)
 
@@ -105,7 +105,7 @@ def _source(owners: list[Sources], number: int) -> Source | Unit:
     return source
 
 
-def _step(blocks: list[Block], number: int) -> Step:
+def _step(blocks: list[LinearLayer], number: int) -> Step:
     """Steps run over a stage's blocks, within each over units, and within each over ports."""
     block, *others = blocks
     unit, port = divmod(number, len(block.ports))

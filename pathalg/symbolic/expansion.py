@@ -7,11 +7,11 @@ from typing import Any
 
 from sympy import MatrixExpr
 
-from pathalg.arguments import whole
+from pathalg.arguments import whole_number
 from pathalg.errors import brief, warn
-from pathalg.graph.lower import lower
-from pathalg.graph.nodes import Path
-from pathalg.graph.rules import CONTRAST
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Path
+from pathalg.model.rules import CONTRAST
 from pathalg.paths.selection import MAX_TERMS, Selection, select
 from pathalg.symbolic.factored import factored
 from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
@@ -42,7 +42,7 @@ class Expansion:
             )
         self.limited = limit is not None
         default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
-        limit = default if limit is None else whole("the limit", limit, 0, MAX_TERMS)
+        limit = default if limit is None else whole_number("the limit", limit, 0, MAX_TERMS)
         applied = is_applied(paths.graph)
         self.terms = [(path, term(path, applied)) for path in islice(paths, limit)]
         self.factored = factored(paths.lattice())

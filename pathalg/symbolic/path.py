@@ -1,6 +1,6 @@
 """A path as users hold it: one that a notebook shows as its term."""
 
-from pathalg.graph import nodes
+from pathalg.model import nodes
 
 
 class Path(nodes.Path):

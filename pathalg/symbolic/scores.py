@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from sympy import Identity, KroneckerProduct, MatrixExpr, MatrixSymbol, Transpose
 
-from pathalg.graph.lower import Graph, lower
-from pathalg.graph.nodes import Head, Path
-from pathalg.graph.rules import FROZEN
-from pathalg.graph.shape import Shape
+from pathalg.model.graph import Graph, lower
+from pathalg.model.nodes import Head, Path
+from pathalg.model.rules import FROZEN
+from pathalg.model.shape import Shape
 from pathalg.symbolic.terms import W_E, D, N, ov, pattern, product
 
 FAMILIES = ("no composition", "Q-composition", "K-composition", "Q- and K-composition")

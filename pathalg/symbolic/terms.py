@@ -11,9 +11,9 @@ from functools import cache
 
 from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Symbol, ZeroMatrix
 
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import Head, Origin, Path, Step, Unit
-from pathalg.graph.rules import RULES, Rule
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import Head, Origin, Path, Step, Unit
+from pathalg.model.rules import RULES, Rule
 
 N, D, V = (Symbol(name, integer=True, positive=True) for name in ("n_pos", "d_model", "d_vocab"))
 W_E, W_U = MatrixSymbol("W_E", D, V), MatrixSymbol("W_U", V, D)

@@ -16,13 +16,13 @@ from pathalg.analyses.explanation.groups import (
 )
 from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.words import Describer, short_role
-from pathalg.arguments import flag, whole
+from pathalg.arguments import flag, whole_number
 from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
-from pathalg.graph.nodes import Head, node_of, word
 from pathalg.interventions.patch import both_ways
+from pathalg.model.nodes import Head, node_of, word
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import select
 from pathalg.progress import counter
@@ -52,8 +52,8 @@ class Effect:
 
 
 def explain(run: TracedRun, groups: object, top: object, names: object, check: object, split: object) -> Explanation:
-    count = whole("groups", groups, 1, MAX_GROUPS)
-    top, check = whole("top", top, 1, 2**MAX_GROUPS), flag("check", check)
+    count = whole_number("groups", groups, 1, MAX_GROUPS)
+    top, check = whole_number("top", top, 1, 2**MAX_GROUPS), flag("check", check)
     if not run.has_baseline:
         raise PathalgError(NEEDS_BASELINE)
     run = run.contrasted()

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError, brief
-from pathalg.graph.nodes import REST, Head, Mlp, Step, Unit, node_of, word
+from pathalg.model.nodes import REST, Head, Mlp, Step, Unit, node_of, word
 from pathalg.paths.names import group_word
 from pathalg.paths.notation import Word, parse_word
 from pathalg.paths.positions import Resolution, label_order

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathalg.graph.examples import Tokens
+from pathalg.model.examples import Tokens
 from pathalg.results.roles import LEAST_LOOK
 
 LEAST_WEIGHT = 0.05  # of a head's attention, for a token to be worth naming

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.components.contract import Block, Sources
-from pathalg.components.transformer import logits
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import all_prefixes
@@ -19,8 +17,10 @@ from pathalg.engine.readout import as_logits
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
-from pathalg.graph.nodes import Head, Step
-from pathalg.paths.notation import Held, Word
+from pathalg.layers.contract import LinearLayer, Sources
+from pathalg.layers.transformer import logits
+from pathalg.model.nodes import Head, Step
+from pathalg.paths.notation import PositionClass, Word
 from pathalg.paths.selection import Selection
 
 Entry = tuple[int, str]  # a group, and a port that it is entered by
@@ -79,7 +79,7 @@ class _ByGroups(Covectors):
         self.values[:, self.sets] += by_row[self.n_flows :].T
         self.written[-1] += sources.write(values.new_ones(1, 1, 1))
 
-    def step(self, n: int, block: Block, port: str, below: Tensor, gz: Tensor) -> Tensor:
+    def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
         by_class = self.transitions.by_unit(n, self.sets_of[n].to(gz.device), block)[block.ports.index(port)]
         sets = by_class[self.transitions.classes].expand(gz.shape[2:5])  # [batch, pos, unit]: each step's groups
         if not bool(sets.any()):
@@ -88,7 +88,7 @@ class _ByGroups(Covectors):
         new_rows = torch.cat([self._flow_rows(port, sets), self._set_rows(sets)])
         return torch.zeros_like(gz).scatter_add_(1, new_rows[None, ..., None].expand_as(gz), gz)
 
-    def _record(self, block: Block, port: str, sets: Tensor, gz: Tensor) -> None:
+    def _record(self, block: LinearLayer, port: str, sets: Tensor, gz: Tensor) -> None:
         """What each group writes at this step, and where its paths go next."""
         z = self.prefixes[block, port][0]
         onward = torch.linalg.vecdot(gz[0, : self.n_flows], z)  # [next entry, batch, pos, unit]
@@ -99,7 +99,7 @@ class _ByGroups(Covectors):
                 self.flows[j] += (onward * _is_first(sets, j)).sum((1, 2, 3))
                 self._locate(j, block, (onward.sum(0) * member)[0].abs())
 
-    def _locate(self, j: int, block: Block, sizes: Tensor) -> None:
+    def _locate(self, j: int, block: LinearLayer, sizes: Tensor) -> None:
         """sizes [pos, unit] are of what passes group j in the first example."""
         self.by_position[j] += sizes.sum(-1)
         for unit in sizes.any(0).nonzero()[:, 0].tolist() if block.counts_towards_order else ():
@@ -152,7 +152,7 @@ def _with_rows(g: Tensor, rows: int) -> Tensor:
     return g if g.shape[1] == rows else F.pad(g, (0, 0, 0, 0, 0, 0, 0, rows - g.shape[1]))
 
 
-def _groups_of(step: Step, classes: Sequence[Held], words: Sequence[Word]) -> list[int]:
+def _groups_of(step: Step, classes: Sequence[PositionClass], words: Sequence[Word]) -> list[int]:
     """For each class of positions, the set of groups that the step is in there."""
     somewhere = [(j, word) for j, word in enumerate(words) if word.matches(step, True)]
     return [sum(1 << j for j, word in somewhere if word.matches(step, held)) for held in classes]

@@ -14,7 +14,7 @@ from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import quick_roles
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import TracedRun
-from pathalg.graph.nodes import Head, Step, Unit, node_of
+from pathalg.model.nodes import Head, Step, Unit, node_of
 from pathalg.results.explanation import Group
 from pathalg.results.roles import LOOKS
 from pathalg.results.table import Record

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from pathalg.errors import PathalgError, warn
 from pathalg.files import PathLike
-from pathalg.graph.dictionary import Dictionary
-from pathalg.graph.layers import Network
+from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Param
 from pathalg.loading.dictionaries.description import Description
 from pathalg.loading.dictionaries.finding import describe_all
@@ -21,6 +20,7 @@ from pathalg.loading.dictionaries.locations import locate
 from pathalg.loading.dictionaries.sites import fit
 from pathalg.loading.dictionaries.tensors import Tensors
 from pathalg.loading.store import BUNDLED
+from pathalg.model.dictionary import Dictionary
 from pathalg.text import visible
 
 _KNOWN_MODEL = r"(distil)?gpt2|gpt-(neo|j)|(pythia|llama|gemma|mistral|opt)-\d|qwen\d|smollm"

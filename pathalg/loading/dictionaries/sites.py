@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.graph.layers import Network
+from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Param
 from pathalg.loading.dictionaries.description import Description
 from pathalg.loading.dictionaries.tensors import cross_layer, wrong_width

@@ -4,7 +4,7 @@ caps and sliding layers. Gemma 3 adds Q and K norms and a second rotary base, an
 from dataclasses import replace
 from typing import Any
 
-from pathalg.graph.layers import Layer
+from pathalg.layers.network import Layer
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families.llama import each_attention, rms_norm, stack, with_head_norms
 from pathalg.loading.rotary import rotary

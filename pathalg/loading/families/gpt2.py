@@ -1,6 +1,6 @@
 """GPT-2. Its matrices are stored [in, out], and `c_attn` holds all Q, then all K, then all V."""
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Linear, Network
+from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, unembedding
 from pathalg.loading.settings import Settings
 

@@ -1,6 +1,6 @@
 """GPT-Neo and TinyStories. Scores are not scaled, and local layers alternate with global ones."""
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Network
+from pathalg.layers.network import Attention, FeedForward, Layer, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.settings import Settings
 

@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia. Q, K and V are interleaved by head, and rotary positions turn part of each head."""
 
 from pathalg.errors import brief, warn
-from pathalg.graph.layers import Attention, FeedForward, Layer, Linear, Network
+from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network
 from pathalg.loading.blueprint import Blueprint, Param, View, layer_norm, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import Settings

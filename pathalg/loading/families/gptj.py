@@ -1,6 +1,6 @@
 """GPT-J. A parallel block with one norm, rotary positions on adjacent pairs, and a bias on the logits."""
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Network, Rotary
+from pathalg.layers.network import Attention, FeedForward, Layer, Network, RotarySettings
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.families.gpt2 import ALIASES
 from pathalg.loading.rotary import frequencies
@@ -14,7 +14,7 @@ def read(config: Settings) -> Blueprint:
     d_vocab, n_ctx = config.size("vocab_size", 50400), config.size("n_positions", 2048)
     eps = config.number("layer_norm_epsilon", 1e-5)
     width = config.with_defaults(rotary_dim=64).size("rotary_dim", d)
-    turn = Rotary(frequencies(config, 10_000.0, width, d_head), adjacent=True)
+    turn = RotarySettings(frequencies(config, 10_000.0, width, d_head), adjacent=True)
 
     def layer(i: int) -> Layer[Param]:
         norm = layer_norm(f"h.{i}.ln_1", d, eps)

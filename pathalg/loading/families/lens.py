@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Linear, Network, Norm, Rotary
+from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network, Norm, RotarySettings
 from pathalg.loading.blueprint import Blueprint, Param, View
 from pathalg.loading.rotary import frequencies
 from pathalg.loading.settings import MAX_D_HEAD, Settings
@@ -51,7 +51,7 @@ def read(config: Settings) -> Blueprint:
     turn = None
     if placing == "rotary":
         turned = frequencies(config, config.number("rotary_base", 10_000), config.size("rotary_dim", d_head), d_head)
-        turn = Rotary(turned, config.flag("rotary_adjacent_pairs"))
+        turn = RotarySettings(turned, config.flag("rotary_adjacent_pairs"))
     kinds = "attn_types" if config.flag("use_local_attn") else ""
     windows = config.windows(kinds, [False] * len(indices), config.optional_size("window_size") if kinds else None)
 

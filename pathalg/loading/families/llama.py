@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Network, Norm
+from pathalg.layers.network import Attention, FeedForward, Layer, Network, Norm
 from pathalg.loading.blueprint import Blueprint, Param, View, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import MAX_D_HEAD, Settings

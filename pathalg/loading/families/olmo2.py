@@ -3,7 +3,7 @@ that each span all the heads."""
 
 from dataclasses import replace
 
-from pathalg.graph.layers import Layer
+from pathalg.layers.network import Layer
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families.llama import rms_norm, stack
 from pathalg.loading.settings import Settings

@@ -1,6 +1,6 @@
 """OPT. Positions are stored from row 2 on, and a layer's `final_layer_norm` is its MLP's norm."""
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Network, Norm
+from pathalg.layers.network import Attention, FeedForward, Layer, Network, Norm
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.settings import Settings
 

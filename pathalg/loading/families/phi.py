@@ -1,6 +1,6 @@
 """Phi-1, 1.5 and 2. A parallel block with one norm, rotary positions on part of each head, and biases throughout."""
 
-from pathalg.graph.layers import Attention, FeedForward, Layer, Network
+from pathalg.layers.network import Attention, FeedForward, Layer, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import MAX_D_HEAD, Settings

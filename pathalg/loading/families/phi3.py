@@ -4,7 +4,7 @@ Rotary positions may turn only part of each head, and any window holds for every
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from pathalg.graph.layers import Layer, Linear
+from pathalg.layers.network import Layer, Linear
 from pathalg.loading.blueprint import Blueprint, Param, View, linear
 from pathalg.loading.families.llama import stack
 from pathalg.loading.rotary import rope_settings

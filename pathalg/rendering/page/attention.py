@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pathalg.analyses.attention import row_patterns
 from pathalg.engine.run import TracedRun
-from pathalg.graph.examples import Tokens
-from pathalg.graph.nodes import Head, Position
+from pathalg.model.examples import Tokens
+from pathalg.model.nodes import Head, Position
 from pathalg.paths.positions import Resolution, template
 from pathalg.rendering.page.places import slots_by_position
 from pathalg.results.table import Record

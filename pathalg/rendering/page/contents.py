@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 
 from pathalg.analyses.explanation.account import explain
 from pathalg.analyses.explanation.groups import given_words
-from pathalg.arguments import whole
+from pathalg.arguments import whole_number
 from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
-from pathalg.graph.nodes import Crossed, Head, Origin, Path, Position, Source, Step, Unit, node_of, placed_items
+from pathalg.model.nodes import Crossed, Head, Origin, Path, Position, Source, Step, Unit, node_of, placed_items
 from pathalg.paths.names import graph_for
 from pathalg.paths.notation import parse_word
 from pathalg.paths.positions import Resolution, template
@@ -51,7 +51,7 @@ class Request:
 
 def gather(run: TracedRun, request: Request) -> Record:
     labels = group_names(run.graph, request.names)
-    top = whole("top", request.top, 1, MAX_PATHS)
+    top = whole_number("top", request.top, 1, MAX_PATHS)
     ranking = rank(run, request.paths, top, request.positions, request.prove, request.check, request.split)
     chosen = run.select(request.paths, request.split)
     explanation = None

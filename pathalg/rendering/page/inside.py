@@ -9,7 +9,7 @@ from torch import Tensor
 from pathalg.engine.nodes import node_sums
 from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding
-from pathalg.graph.nodes import REST, Crossed, Head, Item, Position, Source, Step, Unit, node_of, word
+from pathalg.model.nodes import REST, Crossed, Head, Item, Position, Source, Step, Unit, node_of, word
 from pathalg.paths.positions import UNRESOLVED, Resolution
 from pathalg.results.table import Record
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pathalg.graph.nodes import Item, Position
+from pathalg.model.nodes import Item, Position
 from pathalg.paths.notation import Word
 from pathalg.paths.positions import Resolution, Template
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from pathalg.engine.batch import Batch
 from pathalg.engine.follow import path_values
 from pathalg.engine.run import TracedRun, standard_error
-from pathalg.graph.lower import Graph
-from pathalg.graph.nodes import Item, Path, Position
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import Item, Path, Position
 from pathalg.paths.positions import Resolution, template
 from pathalg.rendering.page.inside import Inside
 from pathalg.rendering.page.places import Membership

@@ -1,0 +1,113 @@
+"""The sweep with the real components as its algebra: the treeified model, without unrolling the tree.
+
+Each path takes its input from one of two recorded runs: INSIDE if it is in the set, and otherwise OUTSIDE. A state
+with no path in the set has the one run's stream, and a state with every path has the other's, so only the mixed states
+between them are computed. A set of edges takes the dense method, with the same components.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathalg.engine.batch import Batch
+from pathalg.engine.edges import EdgeTable, through_edges
+from pathalg.engine.readout import padded_to
+from pathalg.engine.replacements import INSIDE, OUTSIDE, Recording
+from pathalg.engine.transitions import Transitions, needed, route
+from pathalg.layers.contract import Linearised
+from pathalg.model.nodes import TOK
+from pathalg.paths.lattice import DEAD, State, sweep
+
+
+class _Streams(NamedTuple):
+    """The streams after one stage."""
+
+    streams: Tensor  # [stream, batch, pos, d_model]: those of the two runs, and then the mixed ones
+    places: list[int]  # each state's among them; the last entry is DEAD's
+
+
+def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
+    """[batch, pos, d_model]: the last stream of the patched model."""
+    lattice = transitions.lattice
+
+    def stage(n: int, states: Sequence[State], below: _Streams) -> _Streams:
+        has_skip = n > 0 and lattice.stages[n].site is None
+        mixed = [i for i, state in enumerate(states) if not _all_inside(state, has_skip, below.places)]
+        place_of = {state: 2 + i for i, state in enumerate(mixed)}
+        places = [*(place_of.get(i, INSIDE) for i in range(len(states))), OUTSIDE]
+        if not mixed:
+            return _Streams(runs.streams[n], places)
+        if has_skip:
+            new = below.streams[[below.places[states[i].skip] for i in mixed]]
+        else:
+            new = below.streams.new_zeros(len(mixed), *below.streams.shape[1:])
+        if n == 0:
+            for (_, inside), source in zip(transitions.tables[0].sources, runs.sources, strict=True):
+                new += torch.where(inside[mixed], source[INSIDE], source[OUTSIDE])
+        else:
+            steps = transitions.classes.new_tensor([[below.places[j] for j in states[i].steps] for i in mixed])
+            steps = steps.view(len(mixed), -1, lattice.n_classes)
+            for part, z, out in zip(transitions.maps[n].parts, runs.z[n], runs.out[n], strict=True):
+                table = transitions.by_unit(n, steps, part.component)
+                new += _outputs(part, table, transitions.classes, below.streams, z, out)
+        return _Streams(torch.cat([runs.streams[n], new]), places)
+
+    streams, places = sweep(lattice, stage, _Streams(runs.streams[0], []), lattice.top)
+    return streams[places[DEAD if lattice.empty else lattice.states[-1][0].skip]]
+
+
+def _all_inside(state: State, has_skip: bool, places_below: list[int]) -> bool:
+    """Whether every path that reaches a state is in the set."""
+    drawn_on = (state.skip, *state.steps) if has_skip else state.steps
+    return all(state.sources) and all(places_below[below] == INSIDE for below in drawn_on)
+
+
+def _outputs(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor, zs: Tensor, outs: Tensor) -> Tensor:
+    """What a component writes for each mixed state. `table` [port, state, class, unit] indexes `streams`, and `zs` and
+    `outs` are what the two runs recorded."""
+    low, high = table.amin(0), table.amax(0)
+    recorded = (low == high) & (high <= INSIDE)  # all of a unit's ports read one run, so its z is known
+    side = high.clamp(max=INSIDE)
+    result = outs[side[:, 0, 0]]
+    # That is right for a state whose units all read the same run everywhere. The others are put together from z.
+    uneven = ~(recorded & (side == side[:, :1, :1])).flatten(1).all(1)
+    if bool(uneven.any()):
+        table, recorded, side = table[:, uneven], recorded[uneven], side[uneven]
+        z = route(zs[:, None], side[:, classes])[:, 0]
+        if not bool(recorded.all()):
+            z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, classes, streams))
+        result[uneven] = padded_to(part.component.write(z), outs.shape[-1])
+    return result
+
+
+def _computed(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor) -> Tensor:
+    """z [state, batch, pos, unit, d], by the real component."""
+    component, ports = part.component, {}
+    for port, places in zip(component.ports, table, strict=True):
+        read, index = needed(places)
+        ports[port] = component.read(streams[read], port, part.slots)[:, None], index
+    # Keys and values depend on the class of the position that is written, not on their own.
+    z = streams.new_zeros(())
+    for c in classes.unique().tolist():
+        inputs = {port: route(x, index[:, c, None, None])[:, 0] for port, (x, index) in ports.items()}
+        z = torch.where((classes == c)[..., None, None], component.combine(inputs, part.slots, part.shared), z)
+    return z
+
+
+def edge_patched_stream(batch: Batch, table: EdgeTable, joined: Tensor, runs: Recording) -> Tensor:
+    """The same for a set of edges, in one pass: a port reads the OUTSIDE run's stream, plus the change in each
+    sender that it is joined to. A head's output is taken after any norm on the branch."""
+
+    def act(n: int, i: int, part: Linearised, changes: Tensor) -> Tensor:
+        component, streams = part.component, runs.streams[n - 1][OUTSIDE] + changes
+        inputs = {
+            port: component.read_each(x, port, part.slots) for port, x in zip(component.ports, streams, strict=True)
+        }
+        z = component.combine(inputs, part.slots, part.shared)
+        written = component.write_each(torch.cat([z, runs.z[n][i][OUTSIDE][None]]))
+        return padded_to(written[:, 0] - written[:, 1], changes.shape[-1])
+
+    changes = table.sent({TOK: runs.streams[0][INSIDE] - runs.streams[0][OUTSIDE]})
+    return runs.streams[-1][OUTSIDE] + through_edges(batch, table, joined, changes, act)

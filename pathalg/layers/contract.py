@@ -1,0 +1,227 @@
+"""What the engine asks of every component, and of the linear maps that it turns into.
+
+    stream --read--> --project--> --mix--> z --write--> stream
+
+Streams are [n, batch, pos, d_model] and z is [n, batch, pos, unit, d_unit]. A `step` is `project` and then `mix`, and
+only `mix` moves anything between positions. Each `_back` is a transpose. Each `_each` gives vector i to the one unit
+`units[i]`, so that its z is [n, batch, pos, d_unit]; it is fastest when equal units are next to one another.
+
+No map changes its input. One that is the identity may return that input itself, so a caller must not change what
+`read`, `write` or their transposes return.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathalg.layers.members import Listed, Members
+from pathalg.layers.slots import Slots
+from pathalg.model.graph import Split
+from pathalg.model.nodes import Origin, Source
+from pathalg.model.rules import Rule
+
+VECTORS_AT_ONCE = 1024  # so that an MLP's hidden layer is small enough for the allocator to reuse
+
+
+class LinearMap(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def back(self, g: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Transposable:
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.forward(x)
+
+    def back(self, g: Tensor) -> Tensor:
+        return self.backward(g)
+
+
+def reading(norm: LinearMap, slots: Slots) -> LinearMap:
+    """A map from the stream that ignores the position flag."""
+    if not slots.flagged:
+        return norm
+    return Transposable(lambda x: norm(x[..., :-1]), lambda g: F.pad(norm.back(g), (0, 1)))
+
+
+def writing(norm: LinearMap, slots: Slots) -> LinearMap:
+    """A map into the stream that leaves the position flag alone."""
+    if not slots.flagged:
+        return norm
+    return Transposable(lambda x: F.pad(norm(x), (0, 1)), lambda g: norm.back(g[..., :-1]))
+
+
+class LinearLayer(ABC):
+    """A layer's heads, an MLP, its neurons or a dictionary's features, as a linear map for each port."""
+
+    members: Members
+    read: LinearMap  # what all ports and units share, such as a norm
+    ports: tuple[str, ...] = ("",)
+    counts_towards_order = False  # a path's order is its number of heads
+
+    @abstractmethod
+    def project(self, x: Tensor, port: str) -> Tensor:
+        """The part of a step that acts at each position alone. x has been through `read`."""
+
+    def mix(self, projected: Tensor, port: str) -> Tensor:
+        return projected
+
+    def moves(self, port: str) -> bool:
+        """Whether `mix` takes this port's input from other positions than the one written."""
+        return False
+
+    def step(self, x: Tensor, port: str) -> Tensor:
+        return self.mix(self.project(x, port), port)
+
+    @abstractmethod
+    def step_back(self, gz: Tensor, port: str) -> Tensor: ...
+
+    @abstractmethod
+    def write(self, z: Tensor) -> Tensor:
+        """The sum of what all units add to the stream."""
+
+    @abstractmethod
+    def write_back(self, g: Tensor) -> Tensor: ...
+
+    def write_metric(self) -> Tensor | None:
+        """[unit, d_unit, d_unit]: the Gram matrix of each unit's output weights, in a block that moves."""
+        return None
+
+    # With one unit, the `_each` forms add nothing.
+
+    def step_each(self, x: Tensor, port: str, units: Tensor) -> Tensor:
+        return self.step(x, port)[..., 0, :]
+
+    def step_back_each(self, gz: Tensor, port: str, units: Tensor) -> Tensor:
+        return self.step_back(gz[..., None, :], port)
+
+    def write_each(self, z: Tensor, units: Tensor) -> Tensor:
+        return self.write(z[..., None, :])
+
+
+class Sources:
+    """Where paths start: one vector at each position. Subclasses have many units."""
+
+    members: Members
+
+    def __init__(self, node: Source, vector: Tensor) -> None:
+        self.members, self.vector = Listed((node,)), vector
+
+    def read(self, g: Tensor) -> Tensor:
+        """[n, batch, pos, unit]: what covectors read from each unit."""
+        return torch.linalg.vecdot(g, self.vector)[..., None]
+
+    def write(self, weights: Tensor) -> Tensor:
+        """The weighted sum of the units' vectors, for weights [..., batch, pos, unit]."""
+        return weights * self.vector
+
+    def each(self, units: Tensor) -> Tensor:
+        """[n, batch, pos, d_model]"""
+        return self.vector.expand(len(units), -1, -1, -1)
+
+    def split(self, split: Split) -> Sources:
+        return self
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a component did in one forward pass. `x` and `out` are packed rows."""
+
+    layer: Layer
+    x: Tensor
+    out: Tensor
+    tensors: dict[str, Tensor]  # by the field's names, such as "pattern"; each component lists its own
+
+
+class Component(ABC):
+    """The real thing. Patching gives each port and unit an input of its own, so the pass comes in three parts."""
+
+    members: Members
+    layer: int
+    ports: tuple[str, ...] = ("",)
+
+    @abstractmethod
+    def read(self, x: Tensor, port: str, slots: Slots) -> Tensor:
+        """What a port makes of a stream, one position at a time: [..., unit, d]."""
+
+    def combine(self, inputs: dict[str, Tensor], slots: Slots, shared: dict[str, Tensor]) -> Tensor:
+        """z in the tail, from what each port has read there. `shared` is from the slots before it."""
+        return inputs[""]
+
+    @abstractmethod
+    def write(self, z: Tensor) -> Tensor: ...
+
+    def read_each(self, x: Tensor, port: str, slots: Slots) -> Tensor:
+        """`read` with n = 1, where x [unit, batch, pos, d_model] has a stream for each unit."""
+        return self.read(x, port, slots)
+
+    def write_each(self, z: Tensor) -> Tensor:
+        """[unit, n, batch, pos, d_model]: each unit's share of `write`."""
+        return self.write(z)[None]
+
+
+class Layer(Component):
+    """A component of the model itself, as opposed to a way of splitting one."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, slots: Slots) -> Cache: ...
+
+    @abstractmethod
+    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Origin]) -> Linearised:
+        """`sources` are those that the graph has at this stage."""
+
+    def split(self, whole: Linearised, split: Split) -> Linearised:
+        """The same, with the units that `split` names told apart."""
+        return whole
+
+
+@dataclass
+class Linearised:
+    """One component in one batch: its linear maps, and what it really did in the tail, as [run, batch, pos, ...]."""
+
+    component: Component
+    slots: Slots
+    x: Tensor
+    out: Tensor
+    blocks: list[LinearLayer]
+    sources: list[Sources] = field(default_factory=list)
+    shared: dict[str, Tensor] = field(default_factory=dict)  # keys and values from the slots before the tail
+    recorded_z: Tensor | None = None
+
+    @cached_property
+    def z(self) -> Tensor:
+        """Neurons and features are many, so theirs is worked out again when a patch asks for it."""
+        return self.compute(self.x) if self.recorded_z is None else self.recorded_z
+
+    def compute(self, x: Tensor) -> Tensor:
+        """z, with every port on the same streams."""
+        inputs = {port: self.component.read(x, port, self.slots) for port in self.component.ports}
+        return self.component.combine(inputs, self.slots, self.shared)
+
+
+def where_nonzero(g: Tensor, width: int, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Apply a position-local map to the positions of g that hold anything: most suffixes live on few.
+
+    `function` gets those vectors, and their indices into the flattened [batch, pos].
+    """
+    flat = g.flatten(0, 2)
+    used = (flat.amax(-1).bool() | flat.amin(-1).bool()).nonzero()[:, 0]  # several times faster than `any`
+    places = used % (g.shape[1] * g.shape[2])
+    if len(used) == len(flat) <= VECTORS_AT_ONCE:
+        return function(flat, places).reshape(*g.shape[:3], width)
+    result = flat.new_zeros(len(flat), width)
+    for some, where in zip(used.split(VECTORS_AT_ONCE), places.split(VECTORS_AT_ONCE), strict=True):
+        result.index_copy_(0, some, function(flat.index_select(0, some), where))
+    return result.view(*g.shape[:3], width)

@@ -1,0 +1,61 @@
+"""Products with weights, which are nearly all of the work."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathalg.layers.network import Linear
+
+LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
+FEW_VECTORS = 8  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
+MAX_CONVERTED = 2**22  # weights converted at once: few enough to be used while they are still in cache
+
+
+def times(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weightᵀ. Weights take the type and device of x as they are used, so they may be narrower, or on disk."""
+    if (weight.dtype, weight.device) != (x.dtype, x.device):
+        if weight.stride(0) >= weight.stride(1):
+            return torch.cat([times(x, part.to(x)) for part in weight.split(MAX_CONVERTED // x.shape[-1] + 1)], -1)
+        size = MAX_CONVERTED // len(weight) + 1
+        first, *others = zip(x.split(size, -1), weight.split(size, 1), strict=True)
+        return sum((times(a, part.to(x)) for a, part in others), times(first[0], first[1].to(x)))
+    # oneDNN is very slow on a matrix with gaps.
+    plain = x.dtype == torch.float32 and x.is_cpu and not x.requires_grad and x.numel()
+    dense = weight.numel() >= LEAST_FOR_ONEDNN and (weight.is_contiguous() or weight.T.is_contiguous())
+    if plain and dense and torch.backends.mkldnn.enabled and _mkl_is_slow() and (product := _onednn()):
+        return product(x.reshape(-1, x.shape[-1]).contiguous(), weight, None, "none", [], "").view(*x.shape[:-1], -1)
+    if plain and dense and weight.is_contiguous() and x.numel() <= FEW_VECTORS * x.shape[-1]:
+        return (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    return F.linear(x, weight)
+
+
+def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
+    return times(x, layer.weight) if layer.bias is None else times(x, layer.weight).add_(layer.bias.to(x))
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """MKL, torch's default on x86, is the faster on Intel's processors and on those without AVX-512."""
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    intel = "Intel" in capabilities.get("cpu_name", "")
+    return torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not intel
+
+
+@cache
+def _onednn() -> Any:
+    """torch's own binding, which is private, if it is there and multiplies as expected."""
+    x, weight = torch.arange(12, dtype=torch.float32, device="cpu").view(4, 3).split([1, 3])
+    try:
+        product = torch.ops.mkldnn._linear_pointwise.default  # noqa: SLF001
+        right = all(torch.equal(product(x, w, None, "none", [], ""), x @ w.T) for w in (weight, weight.T))
+    except (AttributeError, RuntimeError):
+        return None
+    return product if right else None
+
+
+def rows_of(weight: Tensor, index: Tensor, like: Tensor) -> Tensor:
+    """Some rows of a weight, in the type and on the device of the arithmetic. No others are touched."""
+    return weight[index.to(weight.device)].to(like)

@@ -1,0 +1,93 @@
+"""The one forward pass: tokens -> embeddings -> each stage's components -> logits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pathalg.errors import PathalgError
+from pathalg.layers.attention import Attention
+from pathalg.layers.contract import Cache, Layer
+from pathalg.layers.mlp import Mlp
+from pathalg.layers.network import Network
+from pathalg.layers.norm import normalise
+from pathalg.layers.products import affine, rows_of
+from pathalg.layers.secants import soft_cap
+from pathalg.layers.slots import Slots
+from pathalg.layers.weights import Weights
+from pathalg.model.examples import MEAN_TOKEN, Tokens
+
+Visitor = Callable[[list[Cache]], None]
+
+
+class Embedded(NamedTuple):
+    tok: Tensor  # [run, batch, pos, d_model]
+    pos: Tensor  # the same, and zero in a model whose positions do not join the stream
+    slots: Slots
+
+
+def embed(
+    weights: Weights, runs: Sequence[Sequence[Tokens]], before: Sequence[int], start: int = 0, flagged: bool = False
+) -> Embedded:
+    """`runs` is [run][batch], and sequence b has `before[b]` slots of padding ahead of it. Padding copies the
+    token beside it, and nothing attends to it."""
+    weights.verify()
+    network, like = weights.network, torch.empty(0, dtype=weights.dtype, device=weights.device)
+    length = max(pad + len(tokens) for pad, tokens in zip(before, runs[0], strict=True))
+
+    def padded(values: tuple[int, ...], pad: int) -> tuple[int, ...]:
+        return values[:1] * pad + values + values[-1:] * (length - pad - len(values))
+
+    table = [
+        [(padded(t.ids, pad), padded(t.positions, pad)) for t, pad in zip(run, before, strict=True)] for run in runs
+    ]
+    ids, positions = torch.tensor(table, device=weights.device).unbind(2)
+    first, size = ids.new_tensor([(pad, len(tokens)) for pad, tokens in zip(before, runs[0], strict=True)]).T
+    from_first = torch.arange(length, device=weights.device) - first[:, None]
+    present = (from_first >= 0) & (from_first < size[:, None])
+
+    tok = rows_of(network.embed, ids.clamp(min=0), like)
+    if any(MEAN_TOKEN in tokens.ids for run in runs for tokens in run):
+        total = torch.stack([part.to(like).sum(0) for part in network.embed.split(4096)]).sum(0)
+        tok[ids == MEAN_TOKEN] = total / network.d_vocab
+    positions = positions[:1] if torch.equal(positions[0], positions[-1]) else positions
+    learned = None if network.pos is None else rows_of(network.pos, positions, like)
+    in_stream = tok.new_zeros(()) if learned is None or network.shortformer else learned
+    slots = Slots(positions.to(like), present, len(runs), start, flagged, learned if network.shortformer else None)
+    return Embedded(tok * network.embed_scale, in_stream.expand_as(tok), slots)
+
+
+def stages(network: Network[Tensor]) -> Iterator[list[Layer]]:
+    """The components that read each junction of the stream."""
+    for index, layer in enumerate(network.layers):
+        attention = Attention(index, layer.attention)
+        mlp: list[Layer] = [] if layer.mlp is None else [Mlp(index, layer.mlp)]
+        if network.parallel or not mlp:
+            yield [attention, *mlp]
+        else:
+            yield [attention]
+            yield mlp
+
+
+def forward(network: Network[Tensor], embedded: Embedded, visit: Visitor = lambda caches: None) -> Tensor:
+    """The last residual stream, as a packed row. `visit` sees what each stage's components did."""
+    x = embedded.slots.pack(embedded.tok + embedded.pos)
+    for components in stages(network):
+        caches = [component.forward(x, embedded.slots) for component in components]
+        visit(caches)
+        x = sum((cache.out for cache in caches), x)
+    if not bool(x.square().sum(-1).isfinite().all()):
+        raise PathalgError("the forward pass overflows on this input: check the weights, or use float64")
+    return x
+
+
+def final_stream(weights: Weights, sequences: Sequence[Sequence[int]], visit: Visitor = lambda caches: None) -> Tensor:
+    """[batch, pos, d_model], for one run of ids. Sequences line up at their ends."""
+    longest = max(map(len, sequences))
+    embedded = embed(weights, [[Tokens.plain(tuple(ids)) for ids in sequences]], [longest - len(s) for s in sequences])
+    return forward(weights.network, embedded, visit)
+
+
+def logits(network: Network[Tensor], stream: Tensor) -> Tensor:
+    return soft_cap(affine(network.unembed, normalise(network.norm, stream)), network.cap)
