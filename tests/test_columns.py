@@ -167,3 +167,9 @@ def test_what_could_be_misread_is_refused(question, says):
 
 def test_a_flat_list_of_ids_is_one_row():
     assert cells({"ids": [1, 2]}) == cells({"ids": ["1", "2"]}) == [{"prompt": [1, 2]}]
+
+
+def test_the_heading_names_the_columns_that_were_not_read(cli):
+    Path("a.jsonl").write_text('{"prompt": "A", "target": "B", "id": 1}\n{"prompt": "B", "target": "C", "note": "x"}')
+    assert "columns not read: id, note" in cli("sum", "induction", "--data", "a.jsonl")[1]
+    assert json.loads(cli("sum", "induction", "--data", "a.jsonl", "--json")[1])["unread_columns"] == ["id", "note"]

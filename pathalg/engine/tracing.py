@@ -20,6 +20,7 @@ from pathalg.model.graph import lower
 from pathalg.model.rules import FROZEN, Rule
 from pathalg.progress import counter, track
 from pathalg.questions.reader import Reader, Tokenised, rows_of
+from pathalg.questions.tables import unread_columns
 from pathalg.results.question import BEFORE_THE_CAP, Question
 from pathalg.text import counted, number
 
@@ -73,6 +74,7 @@ def trace_rows(
         measure.quantity(target, versus),
         behaviour.record(bool(target), bool(versus)),
         _alignment(example),
+        unread_columns=unread_columns([row.asked for row in tokenised]),
     )
     run = TracedRun(model, executor, question, figures[:, :runs])
     if not measure.needs_vocabulary and versus is None and abs(behaviour.offset) > LARGE_OFFSET * abs(run.output):

@@ -10,7 +10,7 @@ from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 
 BEFORE_THE_CAP = "Paths add up to the logit before the model's final cap."
-_OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries")
+_OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries", "unread_columns")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Question:
     alignment: dict[str, list[int]] | None = None  # of an unequal pair: each run's position id in each slot
     pos: float | None = None  # if any pair is unequal, the sum of the paths from `pos`
     dictionaries: list[Record] | None = None  # how well each fits
+    unread_columns: list[str] | None = None  # of a data set, those that give no part of the question
 
     def under_contrast(self) -> Question:
         return replace(self, rule=CONTRAST.name, notes=[note for note in self.notes if note != BEFORE_THE_CAP])
@@ -71,6 +72,8 @@ class Question:
         if self.columns:
             sources = (f"{name}={unbroken(quoted(s)) if '{' in s else visible(s)}" for name, s in self.columns.items())
             lines.append(f"columns: {', '.join(sources)}")
+        if self.unread_columns:
+            lines.append(f"columns not read: {', '.join(map(visible, self.unread_columns))}")
         lines += [unbroken_quotes(quantity or f"explains: the {self.explained()}"), *self._behaviour_lines()]
         return [*lines, *map(_dictionary_line, self.dictionaries or ()), *self.notes]
 

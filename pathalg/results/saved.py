@@ -47,6 +47,7 @@ _QUESTION[2] = _QUESTION[1] | {
     "alignment": ({"prompt": [int], "baseline": [int]}, None),
     "pos": (float, None),
     "dictionaries": ([_FIT], None),
+    "unread_columns": ([str], None),
 }
 
 _FIGURES = {"total": float, "output": float, "bound": (float, None), "complete": bool, "pattern": str, "set_size": int}

@@ -5,7 +5,7 @@ them is the prompt, the target and so on, with the help of `layouts`. `sources` 
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pathalg.errors import PathalgError
@@ -14,7 +14,7 @@ from pathalg.questions.tables.columns import Columns, RawRow
 from pathalg.questions.tables.formats import file_records
 from pathalg.questions.tables.objects import Records, object_records
 
-__all__ = ["MAX_ROWS", "RawRow", "given_rows", "read_rows"]
+__all__ = ["MAX_ROWS", "RawRow", "given_rows", "read_rows", "unread_columns"]
 
 MAX_ROWS = 1_000_000
 
@@ -38,6 +38,11 @@ def read_rows(
 ) -> list[RawRow]:
     reader = Columns(columns, given)
     return _rows(str(file), file_records(file, reader), reader, needs_target)
+
+
+def unread_columns(rows: Iterable[RawRow]) -> list[str] | None:
+    """The columns, of any row, that give no part of the question."""
+    return list(dict.fromkeys(name for row in rows for name in row.unread)) or None
 
 
 def _rows(name: str, records: Records, reader: Columns, needs_target: bool) -> list[RawRow]:

@@ -37,6 +37,7 @@ class RawRow:
     record: dict[str, Any] = field(default_factory=dict)  # every cell as it was given, under the user's own name
     sources: dict[str, str] = field(default_factory=dict)  # for each of `cells`, such as "the column correct_idx"
     columns: dict[str, str] = field(default_factory=dict)  # what was read, as `columns=` would say it
+    unread: tuple[str, ...] = ()  # the names in `record` that were not read
 
 
 class Columns:
@@ -70,7 +71,9 @@ class Columns:
         for name, source in plan.items():
             if CELLS[name] not in cells:
                 raise PathalgError(f"{where} has nothing under {source.strip()}: fill the cell, or remove the column")
-        return RawRow(where, cells, row, {CELLS[name]: _phrase(source) for name, source in plan.items()}, plan)
+        read = {name for source in plan.values() for name in columns_named(source)}
+        unread = tuple(name for name in names if name.strip() and folded(name) not in read)
+        return RawRow(where, cells, row, {CELLS[name]: _phrase(source) for name, source in plan.items()}, plan, unread)
 
     def prompt_in(self, row: dict[str, Any]) -> Any:
         """What would be the prompt if this were a row, or None."""
