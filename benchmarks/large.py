@@ -12,7 +12,6 @@ from common import peak_gigabytes, seconds
 from safetensors.torch import save_file
 
 import pathalg as pa
-from pathalg.facade import inner
 from pathalg.loading.checkpoint import _params
 
 CONFIG = {
@@ -30,7 +29,7 @@ CONFIG = {
 def write(folder):
     torch.manual_seed(0)
     (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
-    shapes = {p.name: p.shape for p in _params(inner(pa.load(folder)).network) if p.tied is None}
+    shapes = {p.name: p.shape for p in _params(pa.load(folder).network) if p.tied is None}
     state = {name: (0.02 * torch.randn(s) if len(s) > 1 else torch.ones(s)).bfloat16() for name, s in shapes.items()}
     save_file(state, Path(folder) / "model.safetensors")
     print(f"{sum(w.numel() for w in state.values()) / 1e9:.2f}B parameters")

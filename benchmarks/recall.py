@@ -9,7 +9,6 @@ import warnings
 from common import PROSE, ioi
 
 import pathalg as pa
-from pathalg.facade import inner
 
 # A proof over many rows or tokens is slow, so GPT-2 has only the single pairs.
 CASES = [
@@ -53,9 +52,9 @@ PAIRS = [
 
 def question(model, text, word, other, answer):
     """Where the two words differ in length, the longer keeps its first tokens."""
-    encode = inner(model).need_tokenizer().encode
+    encode = model.need_tokenizer().encode
     before, after = text.split("{}")
-    start, space = [inner(model).bos(), *encode(before.rstrip())], " " * before.endswith(" ")
+    start, space = [model.bos(), *encode(before.rstrip())], " " * before.endswith(" ")
     sides = zip(*zip(encode(space + word), encode(space + other), strict=False), strict=True)
     prompt, baseline = ([*start, *side, *encode(after)] for side in sides)
     return {"prompt": prompt, "baseline": baseline, "target": encode(" " + answer)[0]}
@@ -67,7 +66,7 @@ def pairs(model):
 
 def long(model):
     """Stretches of 30 tokens that differ everywhere, or only in one early token."""
-    ids = inner(model).need_tokenizer().encode(PROSE * 2)
+    ids = model.need_tokenizer().encode(PROSE * 2)
     starts = range(0, 40, 10)
     others = [ids[i + 7 : i + 37] for i in starts] + [[ids[i], ids[i + 9], *ids[i + 2 : i + 30]] for i in starts]
     return [

@@ -40,7 +40,7 @@ def against_forward(work, name="gpt2", question=PAIR, repeats=9):
 
 def differing(length):
     """The indirect-object pair after some prose, with the first token changed too."""
-    encode = inner(pa.load("gpt2")).need_tokenizer().encode
+    encode = pa.load("gpt2").need_tokenizer().encode
     prose = encode(PROSE * 30)[: length - 15]
     sides = {
         key: [*encode(first), *prose, *encode(" " + PAIR[key])] for key, first in (("prompt", "A"), ("baseline", "B"))
@@ -50,7 +50,7 @@ def differing(length):
 
 def unrelated(length):
     """Two stretches of prose that differ at every token."""
-    ids = inner(pa.load("gpt2")).need_tokenizer().encode(PROSE * 30)
+    ids = pa.load("gpt2").need_tokenizer().encode(PROSE * 30)
     return {"prompt": ids[:length], "baseline": ids[7 : 7 + length], "target": ids[length]}
 
 

@@ -17,8 +17,6 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from pathalg.api.circuit import circuit as circuit
     from pathalg.api.circuit import edges as edges
-    from pathalg.api.model import Model as Model
-    from pathalg.api.model import load as load
     from pathalg.api.paths import compare as compare
     from pathalg.api.paths import decode as decode
     from pathalg.api.paths import evaluate as evaluate
@@ -43,10 +41,13 @@ if TYPE_CHECKING:
     from pathalg.api.weights import trigrams as trigrams
     from pathalg.errors import PathalgError as PathalgError
     from pathalg.errors import PathalgWarning as PathalgWarning
+    from pathalg.loading.load import load as load
+    from pathalg.loading.model import Model as Model
     from pathalg.results.ranking import Ranking as Ranking
 
 _NAMES = {
-    "api.model": "load Model",
+    "loading.load": "load",
+    "loading.model": "Model",
     "api.pathset": "expand PathSet",
     "api.run": "trace Run",
     "api.paths": "explain nodes rank evaluate patch decode compare",

@@ -69,7 +69,7 @@ def test_a_change_before_the_first_use_is_refused(saved, change):
 def test_weights_that_stay_mapped_are_checked(saved, change, monkeypatch):
     monkeypatch.setattr(checkpoint, "physical_memory", lambda: 1000)
     file, model = saved
-    verify = pickle.loads(pickle.dumps(model._inner.weights().verify))
+    verify = pickle.loads(pickle.dumps(model.weights().verify))
     verify()
     change(file)
     for use in (verify, lambda: output(model), lambda: pa.heads(model)):
@@ -121,7 +121,7 @@ def test_loading_ignores_torchs_defaults(pickled, tmp_path):
     try:
         with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
             model = pa.load(tmp_path)
-            network = model._inner.weights().network
+            network = model.weights().network
     finally:
         torch.set_default_dtype(torch.float32)
     assert not network.embed.is_inference()

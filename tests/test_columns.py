@@ -120,7 +120,7 @@ def test_an_attention_mask_removes_the_padding(left, right, position):
 
 
 def test_padding_with_no_mask_gets_a_warning():
-    start = pa.load("two-layer")._inner.bos()
+    start = pa.load("two-layer").bos()
     for ids in ([start, 40, 41, start, start], [start, start, 40, 41], [40, 41, 0, 0, 0]):
         with pytest.warns(pa.PathalgWarning, match="attention_mask"):
             pa.trace("two-layer", data=[{"ids": ids}])

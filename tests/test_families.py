@@ -14,7 +14,7 @@ from pathalg.loading.families import FAMILIES
 
 
 def our_logits(model, ids):
-    machine = model._inner.weights()
+    machine = model.weights()
     return logits(machine.network, final_stream(machine, [ids]))[0].float()
 
 
@@ -145,7 +145,7 @@ def test_narrow_files_are_computed_in_float32(stored, fits, tmp_path, monkeypatc
     if not fits:
         monkeypatch.setattr("pathalg.loading.checkpoint.physical_memory", lambda: 1000)
     model = pa.load(tmp_path / "narrow", dtype="bfloat16" if stored == torch.bfloat16 else "float32")
-    assert model._inner.weights().network.embed.dtype == (torch.float32 if fits and stored == torch.float16 else stored)
+    assert model.weights().network.embed.dtype == (torch.float32 if fits and stored == torch.float16 else stored)
     assert (our_logits(model, tiny.IDS) - expected.logits[0]).abs().max() < 1e-4
     ranking = pa.rank(pa.trace(model, tiny.IDS, 3, 4, tiny.OTHER), prove=True)
     assert ranking.total == pytest.approx(ranking.output, abs=1e-4)

@@ -162,7 +162,7 @@ def neuron_diagram(*positions):
     ends = [*(Unit(Mlp(10), "m", index) for index in (2326, 423, 7)), Unit(Mlp(9), "m", 2967), Mlp(11)]
     steps = [(Step(Mlp(0)), Step(Head(9, 1), "v"), Step(end)) for end in ends]
     paths = [(Path(Source("tok"), way, "contrast", positions or None), 2.5 - i) for i, way in enumerate(steps)]
-    return circuits.of_paths(lower(pa.load("12x12+mlp")._inner.shape, CONTRAST), paths, ["years"], list("abcd"), None)
+    return circuits.of_paths(lower(pa.load("12x12+mlp").shape, CONTRAST), paths, ["years"], list("abcd"), None)
 
 
 @pytest.mark.parametrize("positions", [(), (1, 1, 3, 3)])

@@ -89,7 +89,7 @@ def pairs(tmp_path):
 def test_vocab_and_merges_are_split_as_their_class_says(kind, pairs):
     expected = getattr(transformers, kind or "Qwen2Tokenizer").from_pretrained(pairs)
     edit(pairs / "tokenizer_config.json", tokenizer_class=kind)
-    assert pa.load(pairs)._inner.need_tokenizer().encode(TEXT) == expected.encode(TEXT, add_special_tokens=False)
+    assert pa.load(pairs).need_tokenizer().encode(TEXT) == expected.encode(TEXT, add_special_tokens=False)
 
 
 def test_vocab_and_merges_of_an_unknown_class_are_refused(pairs):
@@ -108,7 +108,7 @@ def test_a_bundled_models_damaged_tokenizer_is_reported_under_its_name(tmp_path,
 
 
 def test_spans_cover_each_tokens_own_text():
-    tokenizer, text = hub_model("EleutherAI/pythia-70m")._inner.need_tokenizer(), "When  Mary met<|endoftext|> John, 🦔"
+    tokenizer, text = hub_model("EleutherAI/pythia-70m").need_tokenizer(), "When  Mary met<|endoftext|> John, 🦔"
     spans, ids = tokenizer.spans(text), tokenizer.encode(text)
     assert len(spans) == len(ids)
     assert [text[start:end] for start, end in spans[:7]] == [tokenizer.token(i) for i in ids[:7]]
@@ -139,9 +139,7 @@ def assert_chats_match(model, oracle):
         expected = oracle.apply_chat_template(
             chat, add_generation_prompt=not continued, continue_final_message=continued, return_dict=False
         )
-        assert (
-            model._inner.need_tokenizer().encode(chat_text(model._inner.need_tokenizer(), chat, model.name)) == expected
-        )
+        assert model.need_tokenizer().encode(chat_text(model.need_tokenizer(), chat, model.name)) == expected
 
 
 def test_a_real_chat_template():
@@ -179,4 +177,4 @@ def test_a_chat_template_is_found_wherever_it_is_kept(place, pairs):
 )
 def test_a_chat_that_cannot_be_written_is_refused(template, messages, says, tmp_path):
     with pytest.raises(pa.PathalgError, match=says):
-        chat_text(pa.load(letters(tmp_path, chat_template=template))._inner.need_tokenizer(), messages, "toy")
+        chat_text(pa.load(letters(tmp_path, chat_template=template)).need_tokenizer(), messages, "toy")

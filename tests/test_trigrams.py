@@ -15,7 +15,7 @@ def corpus():
     """Bigram counts by spelling, straight from the file."""
     saved = load_file(ROOT / "models" / "weights" / "text" / "counts.safetensors")
     size = len(saved["token_counts"])
-    spelt = pa.load("one-layer")._inner.tokens(list(range(size)))
+    spelt = pa.load("one-layer").tokens(list(range(size)))
     pairs = zip(saved["bigrams"].tolist(), saved["bigram_counts"].tolist(), strict=True)
     return spelt, Counter({(spelt[number // size], spelt[number % size]): count for number, count in pairs})
 
@@ -30,7 +30,7 @@ def test_by_default_every_head_shows_a_readable_row(corpus):
 
 def test_a_piece_of_a_word_is_not_a_word(corpus):
     words = dict(
-        zip(corpus[0], Counts.of(Folded(pa.load("one-layer")._inner)).whole_words(corpus[0]).tolist(), strict=True)
+        zip(corpus[0], Counts.of(Folded(pa.load("one-layer"))).whole_words(corpus[0]).tolist(), strict=True)
     )
     assert [words[token] for token in (" would", " the", " ign", " att", "ently", " =")] == [True] * 2 + [False] * 4
 

@@ -14,7 +14,7 @@ from pathalg.facade import Facade
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import Tokens
 from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_heads
@@ -65,7 +65,7 @@ class Attention(Result, Facade[str]):
 
 
 def attention(
-    model: LoadedModel,
+    model: Model,
     head: str,
     prompt: Any = None,
     *,

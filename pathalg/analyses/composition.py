@@ -11,7 +11,7 @@ from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
 from pathalg.facade import Facade
 from pathalg.layers.products import times
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.rules import PORTS
 from pathalg.model.shape import Shape
 from pathalg.progress import track
@@ -55,7 +55,7 @@ class Composition(Result, Facade[tuple[int, Shape]]):
         return Table(self._about, rows, below)
 
 
-def composition(model: LoadedModel, *, top: int = 20, offset: int = 0) -> Composition:
+def composition(model: Model, *, top: int = 20, offset: int = 0) -> Composition:
     """The scores of every pair of heads and port. `top` is how many are printed and drawn."""
     shape = model.shape
     top = whole_number("top", top, 1, MAX_PAIRS)

@@ -17,7 +17,7 @@ from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
 from pathalg.layers.norm import centred, normalise
 from pathalg.layers.products import affine
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
 from pathalg.model.nodes import OUTPUT_BIAS, Path, Step, placed_items, whole_of, word
@@ -66,14 +66,14 @@ def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
     )
 
 
-def extremes(model: LoadedModel, logits: Tensor, top: int) -> dict[str, list[Record]]:
+def extremes(model: Model, logits: Tensor, top: int) -> dict[str, list[Record]]:
     def listed(largest: bool) -> list[Record]:
         return _records(model, logits, logits.topk(min(top, len(logits)), largest=largest).indices.tolist())
 
     return {"raises": listed(True), "lowers": listed(False)}
 
 
-def _records(model: LoadedModel, logits: Tensor, ids: list[int]) -> list[Record]:
+def _records(model: Model, logits: Tensor, ids: list[int]) -> list[Record]:
     return [
         {"token": token, "id": i, "value": float(logits[i])} for token, i in zip(model.tokens(ids), ids, strict=True)
     ]

@@ -14,7 +14,7 @@ from pathalg.facade import Facade
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
@@ -69,7 +69,7 @@ class Heads(Result, Facade[dict[tuple[Head, ...], Tensor]]):
         return Table(self._about, rows, below)
 
 
-def heads(model: LoadedModel, head: str | None = None, *, offset: int = 0) -> Heads:
+def heads(model: Model, head: str | None = None, *, offset: int = 0) -> Heads:
     """Scores for every head, or for one head or virtual head such as "0.1 1.3"."""
     weights = Folded(model, offset)
     shape = weights.model.shape
@@ -113,7 +113,7 @@ def heads(model: LoadedModel, head: str | None = None, *, offset: int = 0) -> He
     return Heads(records, float(first.mean()), float(again.mean()), eigenvalues, about)
 
 
-def quick_roles(model: LoadedModel, weights: Weights) -> dict[Head, str]:
+def quick_roles(model: Model, weights: Weights) -> dict[Head, str]:
     """The heads whose attention earns them a name, on one short sequence. The model remembers them."""
     if model.head_roles is None:
         ids, period = _repeats(model, 1, QUICK_PERIOD)
@@ -137,7 +137,7 @@ def _looks_by_layer(weights: Weights, ids: Tensor, period: int) -> tuple[list[Te
     return looks, final_stream(weights, ids.tolist(), keep)
 
 
-def _repeats(model: LoadedModel, sequences: int, period: int) -> tuple[Tensor, int]:
+def _repeats(model: Model, sequences: int, period: int) -> tuple[Tensor, int]:
     """Any start token, then distinct random tokens twice over."""
     bos, network = model.bos(), model.network
     pool = torch.arange(network.d_vocab)

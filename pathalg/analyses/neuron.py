@@ -15,7 +15,7 @@ from pathalg.layers.network import Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.products import rows_of, times
 from pathalg.layers.weights import Weights
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import Tokens
 from pathalg.model.graph import lower
 from pathalg.model.nodes import REST
@@ -78,7 +78,7 @@ class Neuron(Result):
 
 
 def neuron(
-    model: LoadedModel,
+    model: Model,
     unit: str,
     prompts: dict[str, tuple[object, object]],
     text: PathLike | None,
@@ -121,7 +121,7 @@ def neuron(
     return Neuron(name.bare, said["raises"], said["lowers"], activations, contexts, model.name)
 
 
-def _context(model: LoadedModel, activation: float, at: int, ids: tuple[int, ...]) -> Record:
+def _context(model: Model, activation: float, at: int, ids: tuple[int, ...]) -> Record:
     first = max(at - BEFORE, int(ids[0] == model.bos()))
     before, token, after = (
         as_typed(model.tokens(part)) for part in (ids[first:at], ids[at : at + 1], ids[at + 1 :][:AFTER])

@@ -16,7 +16,7 @@ from pathalg.files import reason
 from pathalg.layers.attention import Attention
 from pathalg.layers.norm import normalise
 from pathalg.layers.transformer import logits
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.nodes import Head
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
@@ -168,7 +168,7 @@ class Trigrams(Result):
         return Table(self._about, rows)
 
 
-def bigrams(model: LoadedModel, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
+def bigrams(model: Model, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
     """What the direct path predicts after the given tokens, or after `top` common ones."""
     weights = Folded(model)
     top = whole_number("top", top, 1, 10_000)
@@ -210,7 +210,7 @@ def bigrams(model: LoadedModel, token: str | int | Sequence[str | int] | None = 
 
 
 def trigrams(
-    model: LoadedModel,
+    model: Model,
     head: str | None = None,
     *,
     source: str | int | None = None,

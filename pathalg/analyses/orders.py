@@ -20,7 +20,7 @@ from pathalg.layers.norm import NormMap
 from pathalg.layers.products import affine
 from pathalg.layers.secants import soft_cap
 from pathalg.layers.transformer import logits
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.rules import FROZEN
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
@@ -77,7 +77,7 @@ class Orders(Result):
 
 
 def orders(
-    model: LoadedModel,
+    model: Model,
     prompt: Any = None,
     *,
     text: PathLike | None = None,
@@ -131,7 +131,7 @@ def orders(
 
 
 def _sequences(
-    model: LoadedModel, prompt: Any, text: PathLike | None, ids: Any, bos: bool | None
+    model: Model, prompt: Any, text: PathLike | None, ids: Any, bos: bool | None
 ) -> tuple[list[tuple[int, ...]], str]:
     if prompt is not None or ids is not None:
         if text is not None:

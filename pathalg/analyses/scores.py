@@ -15,7 +15,7 @@ from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.layers.attention import AttentionMap
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.memory import DEFAULT_BUDGET, budget
 from pathalg.model.nodes import Head, Path
 from pathalg.paths.names import parse_one_head
@@ -92,7 +92,7 @@ class Scores(Result):
 
 
 def scores(
-    model: LoadedModel,
+    model: Model,
     head: str,
     prompt: Any = None,
     *,
@@ -173,7 +173,7 @@ class _Side:
 
 
 def _ranked(
-    model: LoadedModel,
+    model: Model,
     head: Head,
     run: TracedRun,
     query: int | None,

@@ -12,7 +12,7 @@ from pathalg.layers import attention
 from pathalg.layers.network import Attention, Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.slots import rotary_at
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.graph import lower
 from pathalg.model.nodes import Head, Mlp, Unit
 from pathalg.model.rules import CONTRAST, FROZEN, GATE
@@ -26,7 +26,7 @@ FOLDING = (
 class Folded:
     """`offset` is how far the key stands behind the query, which matters under rotary positions."""
 
-    def __init__(self, model: LoadedModel, offset: int = 0) -> None:
+    def __init__(self, model: Model, offset: int = 0) -> None:
         self.model = model
         self.raw = self.model.weights()
         self.network = self.raw.network
@@ -86,7 +86,11 @@ class Folded:
     def placed(self, index: int, port: str, x: Tensor) -> Tensor:
         """Queries or keys [..., d_head], turned as they are when the key is `offset` behind."""
         rotary = self.layer(index).rotary
-        return x if rotary is None or port == "v" else rotary_at(rotary, x.new_tensor(self.offset if port == "q" else 0))(x)
+        return (
+            x
+            if rotary is None or port == "v"
+            else rotary_at(rotary, x.new_tensor(self.offset if port == "q" else 0))(x)
+        )
 
     def ov(self, heads: tuple[Head, ...]) -> FactoredMatrix:
         """W_OV of a head, or of a virtual head from input to output."""
@@ -98,7 +102,7 @@ class Folded:
 
 
 def matrix(
-    model: LoadedModel,
+    model: Model,
     *,
     ov: str | None = None,
     qk: str | None = None,

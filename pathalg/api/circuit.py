@@ -8,7 +8,6 @@ import torch
 from pathalg import files
 from pathalg.api.pathset import PathSet
 from pathalg.api.run import Run, traced
-from pathalg.api.types import File
 from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError, warn
 from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, refined, score_edges
@@ -20,6 +19,7 @@ from pathalg.results.figures import Faithfulness
 from pathalg.results.table import SCHEMA, Record, Table, as_csv, dumps
 from pathalg.search.ranking import MAX_TOP, rank
 from pathalg.text import counted, number
+from pathalg.types import File
 
 MAX_EDGES_SHOWN = 50
 

@@ -8,7 +8,6 @@ from pathalg.analyses import comparison, decoding
 from pathalg.analyses.explanation import account
 from pathalg.analyses.nodes import nodes as through_nodes
 from pathalg.api.run import Run, traced
-from pathalg.api.types import Groups, Splits
 from pathalg.engine.measures import MeasureLike
 from pathalg.engine.sums import summed
 from pathalg.interventions.patch import patch as run_patch
@@ -19,6 +18,7 @@ from pathalg.results.figures import Patch, Sum, Sweep
 from pathalg.results.ranking import Ranking
 from pathalg.results.readings import Comparison, Decoded, Nodes
 from pathalg.search import ranking
+from pathalg.types import Groups, Splits
 
 
 @plain_torch()

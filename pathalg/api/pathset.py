@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pathalg.api.model import ModelLike, loaded
-from pathalg.api.types import Splits
 from pathalg.errors import brief
 from pathalg.facade import Facade
+from pathalg.loading.load import ModelLike, load
 from pathalg.model.graph import lower
 from pathalg.model.rules import FROZEN, rule_named
 from pathalg.paths.names import parse_split
 from pathalg.paths.selection import Paths, Selection, select
 from pathalg.symbolic.path import Path, displayed
 from pathalg.text import counted
+from pathalg.types import Splits
 
 if TYPE_CHECKING:
     import sympy
@@ -149,5 +149,5 @@ def expand(
         >>> pa.expand("2x2", rule="contrast").count()
         49
     """
-    graph = lower(loaded(model).shape, FROZEN if rule is None else rule_named(rule))
+    graph = lower(load(model).shape, FROZEN if rule is None else rule_named(rule))
     return PathSet(select(graph.splitting(parse_split(split, graph)), paths, rule is not None))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pathalg.api.model import Model
 from pathalg.api.pathset import PathSet, expand
-from pathalg.api.types import File, Names, Splits
 from pathalg.arguments import flag
 from pathalg.facade import inner
 from pathalg.isolation import plain_torch
+from pathalg.loading.model import Model
 from pathalg.paths.selection import Paths
 from pathalg.rendering.render import drawn, read_saved
 from pathalg.results.table import Result
+from pathalg.types import File, Names, Splits
 
 if TYPE_CHECKING:
     import graphviz

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from pathalg.analyses.tensors import Activations
-from pathalg.api.model import ModelLike, loaded
-from pathalg.api.types import Answers, Data, Device, Dtype, Ids, Prompts
 from pathalg.arguments import choose, flag, whole_number
 from pathalg.engine.measures import LogProbability, MeasureLike, measure_from
 from pathalg.engine.ranks import Ranks
@@ -18,6 +16,7 @@ from pathalg.errors import PathalgError, brief
 from pathalg.facade import Facade, inner
 from pathalg.isolation import plain_torch
 from pathalg.layers.transformer import logits
+from pathalg.loading.load import ModelLike, load
 from pathalg.memory import DEFAULT_BUDGET, budget
 from pathalg.model.examples import Tokens, copies
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
@@ -27,6 +26,7 @@ from pathalg.questions.arguments import asked_rows, columns_read
 from pathalg.questions.reader import Reader, one_of
 from pathalg.questions.tables.cells import plain
 from pathalg.results.table import wrapped
+from pathalg.types import Answers, Data, Device, Dtype, Ids, Prompts
 
 
 class Run(Facade[TracedRun]):
@@ -273,7 +273,7 @@ def trace(
         >>> run.rule, round(run.output, 2)
         ('contrast', 5.52)
     """
-    found, size, measured = loaded(model), budget(memory), measure_from("logit" if measure is None else measure)
+    found, size, measured = load(model), budget(memory), measure_from("logit" if measure is None else measure)
     chat, distributed = flag("chat", chat), flag("distributed", distributed)
     given = {
         "prompt": one_of("prompt", prompt, "ids", ids),

@@ -12,10 +12,10 @@ from pathalg.analyses import ngrams, weights
 from pathalg.analyses import orders as losses
 from pathalg.analyses import scores as score_terms
 from pathalg.analyses.factored import FactoredMatrix
-from pathalg.api.model import ModelLike, loaded
-from pathalg.api.types import File, Ids, Prompt
 from pathalg.isolation import plain_torch
+from pathalg.loading.load import ModelLike, load
 from pathalg.memory import DEFAULT_BUDGET
+from pathalg.types import File, Ids, Prompt
 
 
 @plain_torch()
@@ -47,7 +47,7 @@ def matrix(
         >>> pa.matrix("two-layer", writer="0.7", reader="1.0:k").shape
         (32, 32)
     """
-    return weights.matrix(loaded(model), ov=ov, qk=qk, term=term, writer=writer, reader=reader, offset=offset)
+    return weights.matrix(load(model), ov=ov, qk=qk, term=term, writer=writer, reader=reader, offset=offset)
 
 
 @plain_torch()
@@ -66,7 +66,7 @@ def bigrams(model: ModelLike, token: str | int | Sequence[str | int] | None = No
         >>> pa.bigrams("zero-layer", " United").rows[0]["outputs"][:2]
         [' States', ' Nations']
     """
-    return ngrams.bigrams(loaded(model), token, top=top)
+    return ngrams.bigrams(load(model), token, top=top)
 
 
 @plain_torch()
@@ -99,7 +99,7 @@ def trigrams(
         >>> pa.trigrams("one-layer", "0.4", source=" try").rows[0]["outputs"][:2]
         [' except', ' finally']
     """
-    return ngrams.trigrams(loaded(model), head, source=source, top=top, bugs=bugs, offset=offset)
+    return ngrams.trigrams(load(model), head, source=source, top=top, bugs=bugs, offset=offset)
 
 
 @plain_torch()
@@ -118,7 +118,7 @@ def heads(model: ModelLike, head: str | None = None, *, offset: int = 0) -> head
         >>> round(pa.heads("two-layer", "1.0").heads[0]["induction"], 1)
         0.9
     """
-    return head_scores.heads(loaded(model), head, offset=offset)
+    return head_scores.heads(load(model), head, offset=offset)
 
 
 @plain_torch()
@@ -137,7 +137,7 @@ def composition(model: ModelLike, *, top: int = 20, offset: int = 0) -> pairs.Co
         >>> [pair["port"] for pair in pa.composition("two-layer").pairs[:4]]
         ['q', 'k', 'k', 'k']
     """
-    return pairs.composition(loaded(model), top=top, offset=offset)
+    return pairs.composition(load(model), top=top, offset=offset)
 
 
 @plain_torch()
@@ -172,7 +172,7 @@ def scores(
         >>> best["query"], best["key"]
         ('tok', 'tok 0.7')
     """
-    return score_terms.scores(loaded(model), head, prompt, ids=ids, query=query, key=key, top=top, bos=bos)
+    return score_terms.scores(load(model), head, prompt, ids=ids, query=query, key=key, top=top, bos=bos)
 
 
 @plain_torch()
@@ -204,7 +204,7 @@ def orders(
         >>> [round(loss) for loss in pa.orders("two-layer", "She saw the green ship. It was a green ship").losses]
         [8, 5, 5]
     """
-    return losses.orders(loaded(model), prompt, text=text, ids=ids, bos=bos, memory=memory)
+    return losses.orders(load(model), prompt, text=text, ids=ids, bos=bos, memory=memory)
 
 
 @plain_torch()
@@ -235,7 +235,7 @@ def attention(
         >>> found.tokens[found.pattern[-1].argmax()]
         ' ship'
     """
-    return patterns.attention(loaded(model), head, prompt, ids=ids, weighted=weighted, bos=bos)
+    return patterns.attention(load(model), head, prompt, ids=ids, weighted=weighted, bos=bos)
 
 
 @plain_torch()
@@ -273,5 +273,5 @@ def neuron(
         ' 15'
     """
     return units.neuron(
-        loaded(model), unit, {"prompt": (prompt, ids), "baseline": (baseline, baseline_ids)}, text, top, bos
+        load(model), unit, {"prompt": (prompt, ids), "baseline": (baseline, baseline_ids)}, text, top, bos
     )

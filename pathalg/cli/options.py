@@ -13,7 +13,6 @@ import pathalg as pa
 from pathalg import files
 from pathalg.cli import ranks
 from pathalg.errors import PathalgError, brief
-from pathalg.facade import inner
 from pathalg.memory import DEFAULT_BUDGET
 from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
@@ -22,8 +21,8 @@ from pathalg.questions.tables.cells import parse_ids
 from pathalg.results.table import dumps
 
 if TYPE_CHECKING:
-    from pathalg.api.model import Model
     from pathalg.api.run import Run
+    from pathalg.loading.model import Model
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
@@ -189,7 +188,7 @@ class Question(Prompt):
         """The pattern is checked first, since that needs no weights."""
         if pattern is not None and not self.data:
             rule = rule_named(self.rule) if self.rule else CONTRAST if self.may_have_baseline else FROZEN
-            select(lower(inner(model).shape, rule, unequal=True), pattern)
+            select(lower(model.shape, rule, unequal=True), pattern)
         given = self.keywords()
         given["baseline"] = (self.baseline[0] if len(self.baseline) == 1 else self.baseline) if self.baseline else None
         for name in ("target", "versus", "target_id", "versus_id"):
@@ -259,7 +258,7 @@ class Names:
             return pa.heads(model)
         groups = parse_groups(self.name)
         if model is not None and groups:
-            group_names(lower(inner(model).shape, CONTRAST), groups)
+            group_names(lower(model.shape, CONTRAST), groups)
         return groups
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from pathalg.engine.batch import Batch
 from pathalg.engine.measures import LogProbability
 from pathalg.errors import warn
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.questions.tables import RawRow
 from pathalg.results.table import Record
@@ -47,7 +47,7 @@ def observe(batch: Batch) -> Tensor:
 
 
 class Behaviour:
-    def __init__(self, model: LoadedModel, rows: Sequence[Row], asked: Sequence[RawRow], observed: Tensor) -> None:
+    def __init__(self, model: Model, rows: Sequence[Row], asked: Sequence[RawRow], observed: Tensor) -> None:
         self.model, self.rows, self.asked = model, rows, asked
         self.figures = dict(zip(FIGURES, observed.T, strict=True))
         self.offset = float(self.figures["offset"].mean())  # the mean logit, or its change

@@ -16,7 +16,7 @@ from pathalg.engine.executor import Executor, sweep_vectors
 from pathalg.engine.sweeps import sums_by_state
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
@@ -34,7 +34,7 @@ def outputs_of(batch: Batch) -> Tensor:
 
 
 class TracedRun:
-    def __init__(self, model: LoadedModel, executor: Executor, question: Question, by_run: Tensor) -> None:
+    def __init__(self, model: Model, executor: Executor, question: Question, by_run: Tensor) -> None:
         """`by_run` [row, run] is the measure in the prompt's run, and in any baseline's."""
         self.model, self.executor, self.question = model, executor, question
         self.graph, self.rows, self.measure = executor.graph, executor.rows, executor.measure

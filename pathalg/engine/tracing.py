@@ -14,7 +14,7 @@ from pathalg.engine.run import TracedRun, outputs_of
 from pathalg.errors import warn
 from pathalg.layers.transformer import embed, forward, logits
 from pathalg.layers.weights import Weights
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import Example, Prediction, Row, Tokens
 from pathalg.model.graph import lower
 from pathalg.model.rules import FROZEN, Rule
@@ -87,7 +87,7 @@ def trace_rows(
     return run
 
 
-def plain_run(model: LoadedModel, sequences: Sequence[tuple[int, ...]], memory: int) -> TracedRun:
+def plain_run(model: Model, sequences: Sequence[tuple[int, ...]], memory: int) -> TracedRun:
     """Sequences under the frozen rule, for analyses that read the linear maps in their own way."""
     rows = [Row((Example(Tokens.plain(s), None, (Prediction(len(s) - 1, s[-1:], 1),), len(s)),)) for s in sequences]
     executor = Executor(model.weights(), lower(model.shape, FROZEN), rows, Logit(), memory, Ranks())

@@ -16,12 +16,16 @@ from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings
-from pathalg.loading.store import AccessToken, Folder, Store, is_on_hub, open_beside, open_store
-from pathalg.model.nodes import Head
+from pathalg.loading.store import AccessToken, Folder, Hub, Store, is_on_hub, open_beside, open_store
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Head, Node
+from pathalg.model.rules import FROZEN, rule_named
 from pathalg.model.shape import DictionaryShape, Shape, parse_shape
-from pathalg.text import visible
+from pathalg.paths.selection import select
+from pathalg.text import counted, visible
 
 if TYPE_CHECKING:
+    import networkx as nx
     from torch import Tensor
 
     from pathalg.layers.weights import Weights
@@ -65,13 +69,66 @@ class Origin:
         vars(self).update(state, plan=blueprint(state["config"]))
 
 
-class LoadedModel:
+class Model:
+    """A transformer that pathalg can expand. `pathalg.load` makes one, and a notebook draws its architecture.
+
+    Attributes:
+        name: The name or folder that it was loaded by.
+
+    Example:
+        >>> pa.load("12x12+mlp")
+        <Model 12x12+mlp: 12 layers of 12 heads and an MLP, a shape only>
+    """
+
     def __init__(
         self, shape: Shape, origin: Origin | None = None, dictionaries: tuple[Dictionary[Tensor], ...] = ()
     ) -> None:
         self.shape, self.name, self._origin, self.dictionaries = shape, shape.name, origin, dictionaries
         self._weights: dict[object, Weights] = {}
         self.head_roles: dict[Head, str] | None = None  # kept by analyses/heads.py
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the hub repository that was read, or None if the model is not from the hub."""
+        store = None if self._origin is None else self._origin.weights
+        return store.options["revision"] if isinstance(store, Hub) and store.pinned else None
+
+    @property
+    def n_layers(self) -> int:
+        """The number of layers."""
+        return self.shape.n_layers
+
+    @property
+    def n_heads(self) -> int:
+        """The number of attention heads in each layer."""
+        return self.shape.n_heads
+
+    def graph(self, rule: str = "frozen") -> nx.MultiDiGraph[Node]:
+        """The model as a graph in which each way from a source to the logits is one term of the expansion.
+
+        Args:
+            rule: "frozen", "gate" or "contrast".
+
+        Returns:
+            A networkx graph, which cannot be changed.
+
+        Example:
+            >>> pa.load("2x2").graph("contrast").number_of_edges()
+            20
+        """
+        return lower(self.shape, rule_named(rule)).network
+
+    def __repr__(self) -> str:
+        kind = "and an MLP" if self.shape.mlp else "and no MLPs"
+        width = f"d_model {self.network.d_model}" if self.has_weights else "a shape only"
+        layers = f"{counted(self.n_layers, 'layer')} of {counted(self.n_heads, 'head')} {kind}"
+        features = "".join(f", f{d.layer} of {counted(d.n_features, 'feature')}" for d in self.shape.dictionaries)
+        return f"<Model {visible(self.name)}: {layers}, {width}{features}>"
+
+    def _repr_svg_(self) -> str | None:
+        from pathalg.rendering.render import notebook_svg
+
+        return notebook_svg(select(lower(self.shape, FROZEN), None))
 
     @property
     def has_weights(self) -> bool:
@@ -100,7 +157,7 @@ class LoadedModel:
         self._weights[key].verify()
         return replace(self._weights[key], dictionaries=self.dictionaries)
 
-    def with_dictionaries(self, sources: object, hub_options: dict[str, Any]) -> LoadedModel:
+    def with_dictionaries(self, sources: object, hub_options: dict[str, Any]) -> Model:
         """The same model, sharing its weights, with these dictionaries in place of any that it had."""
         from pathalg.loading.dictionaries import read_dictionaries
 
@@ -193,25 +250,25 @@ def load_model(
     device: object,
     options: dict[str, Any],
     forward: ForwardPass,
-) -> LoadedModel:
+) -> Model:
     """Only the config is read now. `forward` is for checking a TransformerLens bridge against its own output."""
     if options["revision"] is not None and not is_on_hub(model):
         warn("this model is not read from the hub, so it has no revisions: give its hub name, or leave revision out")
-    if config is not None and (isinstance(model, LoadedModel) or (isinstance(model, str) and parse_shape(model))):
+    if config is not None and (isinstance(model, Model) or (isinstance(model, str) and parse_shape(model))):
         warn("a shape, or a model that is already loaded, keeps its own config: leave config out, or load the weights")
-    if isinstance(model, LoadedModel):
+    if isinstance(model, Model):
         given = {"dtype": dtype, "device": device}
         changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None and not isinstance(v, _Default)}
         if tokenizer is not None:
             changes["tokenizer"] = TokenizerSource(tokenizer, None, None, options)
         if not changes or not model.has_weights:
             return model
-        return LoadedModel(model.shape, replace(model.origin, **changes), model.dictionaries)
+        return Model(model.shape, replace(model.origin, **changes), model.dictionaries)
     weights: Store | Unchanged | dict[str, Stored]
     if isinstance(model, str | os.PathLike):
         name = str(model)
         if isinstance(model, str) and (shape := parse_shape(name)):
-            return LoadedModel(shape)
+            return Model(shape)
         if config is not None and os.path.isfile(name):
             weights = Unchanged(name)
         else:
@@ -227,7 +284,7 @@ def load_model(
     store = weights if isinstance(weights, Store) else None
     source = TokenizerSource(tokenizer, settings.get("tokenizer_name"), store, options)
     shape = replace(plan.network.shape(settings.name), d_mlp=plan.d_mlp)
-    return LoadedModel(shape, Origin(settings, plan, weights, source, dtype, device))
+    return Model(shape, Origin(settings, plan, weights, source, dtype, device))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from pathalg.arguments import optional_flag
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.files import PathLike, read_text
-from pathalg.loading.model import LoadedModel
+from pathalg.loading.model import Model
 from pathalg.model.examples import MEAN_TOKEN, Example, Prediction, Respelling, Row, Tokens
 from pathalg.questions.alignment import aligned, little_in_common
 from pathalg.questions.tables import RawRow
@@ -64,7 +64,7 @@ def rows_of(tokenised: Sequence[Tokenised], scored: bool) -> list[Row]:
 class Reader:
     """Tokenises rows for one model. Each kind of warning is given once, however many rows earn it."""
 
-    def __init__(self, model: LoadedModel, bos: object, mean_baseline: bool = False, chat: bool = False) -> None:
+    def __init__(self, model: Model, bos: object, mean_baseline: bool = False, chat: bool = False) -> None:
         self.model, self.bos, self.mean_baseline, self.chat = model, optional_flag("bos", bos), mean_baseline, chat
         self.respellings: list[Respelling] = []
         self.warned: set[str] = set()
@@ -270,7 +270,7 @@ def _holds_text(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list | Set) and any(map(_holds_text, value)))
 
 
-def single_prompt(model: LoadedModel, prompt: Any, ids: Any, bos: object) -> tuple[int, ...]:
+def single_prompt(model: Model, prompt: Any, ids: Any, bos: object) -> tuple[int, ...]:
     given = one_of("prompt", prompt, "ids", ids)
     if given is None:
         raise PathalgError("there is no prompt: give one (--prompt), or its ids (--ids)")
@@ -280,7 +280,7 @@ def single_prompt(model: LoadedModel, prompt: Any, ids: Any, bos: object) -> tup
     return tokens
 
 
-def text_windows(model: LoadedModel, file: PathLike, bos: object, window: int) -> list[tuple[int, ...]]:
+def text_windows(model: Model, file: PathLike, bos: object, window: int) -> list[tuple[int, ...]]:
     """A text file's tokens, cut into sequences that each have any start token."""
     reader = Reader(model, bos)
     reader.warned.add("space")
