@@ -29,9 +29,7 @@ def test_by_default_every_head_shows_a_readable_row(corpus):
 
 
 def test_a_piece_of_a_word_is_not_a_word(corpus):
-    words = dict(
-        zip(corpus[0], Counts.of(Folded(pa.load("one-layer"))).whole_words(corpus[0]).tolist(), strict=True)
-    )
+    words = dict(zip(corpus[0], Counts.of(Folded(pa.load("one-layer"))).whole_words(corpus[0]).tolist(), strict=True))
     assert [words[token] for token in (" would", " the", " ign", " att", "ently", " =")] == [True] * 2 + [False] * 4
 
 

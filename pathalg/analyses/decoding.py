@@ -11,7 +11,7 @@ from pathalg.arguments import whole_number
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.follow import follow
-from pathalg.engine.readout import as_logits
+from pathalg.engine.readout import as_logits, cap_slope
 from pathalg.engine.run import TracedRun
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
@@ -20,7 +20,7 @@ from pathalg.layers.products import affine
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import OUTPUT_BIAS, Path, Step, placed_items, whole_of, word
+from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, whole_of, word
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import UNRESOLVED, Template, held
 from pathalg.paths.selection import Paths, Selection
@@ -40,8 +40,10 @@ def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
         at = batch.first_predictions()
         read = partial(as_logits, batch.network, batch.graph.rule, batch.last[:, at[0], at[1]])
         logits = read(sweep_forward(transitions, Vectors())[:, at[0], at[1]])[0]
-        for _, accepted in transitions.tables[-1].sources:
-            logits += _output_bias(batch) * accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
+        for sources, accepted in transitions.tables[-1].sources:
+            if sources.members[0] == OUTPUT_BIAS:  # `chance` belongs to the measure, and is in no logit
+                bias = _output_bias(batch) * cap_slope(batch.network, batch.last[:, at[0], at[1]])
+                logits += bias * accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
         if path is None:
             return logits.sum(0)[None]
         carried, where = _along(batch, chosen.graph, path, places, run.executor.memory)
@@ -107,7 +109,7 @@ def _single_path(paths: Selection) -> tuple[Path, list[Where | None]] | None:
         places = [w.names[0].positions for w in words if len(w.names) == 1 and not w.optional and not w.repeats]
         if len(places) != len(words) or any(isinstance(at, tuple) and at[0] != at[1] for at in places):
             return None
-    return None if path.source == OUTPUT_BIAS or len(places) != len(path.nodes) else (path, places)
+    return None if path.source in PAST_THE_STREAM or len(places) != len(path.nodes) else (path, places)
 
 
 def _along(batch: Batch, graph: Graph, path: Path, places: list[Where | None], memory: int) -> tuple[Tensor, list[int]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pathalg.analyses.tensors import Activations
 from pathalg.arguments import choose, flag, whole_number
-from pathalg.engine.measures import LogProbability, MeasureLike, measure_from
+from pathalg.engine.measures import MeasureLike, measure_from
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.run import TracedRun
 from pathalg.engine.tracing import trace_rows
@@ -219,7 +219,7 @@ def trace(
     mask: str | Sequence[str] | None = None,
     chat: bool = False,
     rule: str | None = None,
-    measure: MeasureLike | None = "logit",
+    measure: MeasureLike | None = None,
     baseline_embedding: str | None = None,
     bos: bool | None = None,
     dtype: Dtype | None = None,
@@ -254,9 +254,9 @@ def trace(
         chat: Whether to send the prompt and baseline as a user's message, through the model's chat template.
         rule: How the run is made linear: "frozen", "gate" or "contrast". The default is "contrast" with a baseline, and
             otherwise "frozen".
-        measure: What paths add up to: "logit", "centred", "logprob", "prob", or a differentiable `function(logits,
-            row)` of a tensor [d_vocab] and a dict of the row's cells. The last three need a baseline. None chooses
-            "logprob" if there is a baseline and no versus, and otherwise "logit".
+        measure: What paths add up to: "logprob", "prob", "logit", "centred", or a differentiable `function(logits,
+            row)` of a tensor [d_vocab] and a dict of the row's cells. The default is "logprob", or "logit" if every row
+            has a target and a versus that are each one token or a set.
         baseline_embedding: "mean" makes the baseline the mean embedding in place of every token after the start token.
         bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
         dtype: The precision of this run, in place of the model's.
@@ -273,7 +273,7 @@ def trace(
         >>> run.rule, round(run.output, 2)
         ('contrast', 5.52)
     """
-    found, size, measured = load(model), budget(memory), measure_from("logit" if measure is None else measure)
+    found, size, measured = load(model), budget(memory), None if measure is None else measure_from(measure)
     chat, distributed = flag("chat", chat), flag("distributed", distributed)
     given = {
         "prompt": one_of("prompt", prompt, "ids", ids),
@@ -285,20 +285,13 @@ def trace(
     }
     given = {name: value for name, value in given.items() if value is not None}
     mean = baseline_embedding is not None and bool(choose("baseline embedding", baseline_embedding, ["mean"]))
-    asked = asked_rows(given, data, columns, mean, needs_target=measured.scores_answers)
+    asked = asked_rows(given, data, columns, mean, needs_target=measured is None or measured.scores_answers)
     baselines = mean + ("baseline" in asked[0].cells) + ("mask" in asked[0].cells)
     if baselines > 1:
         raise PathalgError("a baseline prompt, a mask and the mean embedding are each a baseline: give one, not both")
     chosen = (CONTRAST if baselines else FROZEN) if rule is None else rule_named(rule)
     if chosen.uses_baseline and not baselines:
         raise PathalgError("the contrast rule needs a baseline: give --baseline, --mask or --baseline-embedding mean")
-    if measure is None and chosen.uses_baseline and "versus" not in asked[0].cells:
-        measured = LogProbability()
-    if not measured.linear and not chosen.uses_baseline:
-        raise PathalgError(
-            f"the {measured.words} is not linear, so it needs the contrast rule: give a baseline. "
-            "To patch with none, trace with the logit, and give this measure to patch"
-        )
     reader = Reader(found, bos, mean, chat)
     rows = [reader.read(row) for row in track(asked, "tokenising")]
     ranks, read = (

@@ -27,19 +27,9 @@ from pathalg.questions.tables.cells import parse_ids
 from pathalg.results.explanation import GROUPS, NEEDS_BASELINE, ROUTES
 
 
-@dataclass
-class Difference(Question):
-    measure: Annotated[
-        str | None,
-        option(
-            "NAME", "The answer's score: logit, centred, logprob or prob. Default: logit with a versus, else logprob."
-        ),
-    ] = None
-
-
 def explain(
     source: Featured,
-    question: Difference,
+    question: Question,
     groups: Annotated[int, Option(metavar="N", help="How many groups to find, at most.")] = GROUPS,
     top: Annotated[int, Option(metavar="K", help="How many routes to list.")] = ROUTES,
     name: Annotated[

@@ -14,7 +14,7 @@ from pathalg import files
 from pathalg.cli import ranks
 from pathalg.errors import PathalgError, brief
 from pathalg.memory import DEFAULT_BUDGET
-from pathalg.model.graph import lower
+from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.questions.tables.cells import parse_ids
@@ -170,11 +170,12 @@ class Question(Prompt):
     rule: Rule = None
     measure: Annotated[
         str | None,
-        Option(
-            metavar="NAME",
-            help="The answer's score: logit, centred (less the mean logit), logprob or prob. A patch also takes kl.",
+        option(
+            "NAME",
+            "The answer's score: logprob, prob, logit or centred (less the mean logit). A patch also takes kl. "
+            "Default: logprob, or the logit difference if the target and the versus are one token each.",
         ),
-    ] = "logit"
+    ] = None
     memory: Memory = DEFAULT_BUDGET
 
     @property
@@ -188,7 +189,7 @@ class Question(Prompt):
         """The pattern is checked first, since that needs no weights."""
         if pattern is not None and not self.data:
             rule = rule_named(self.rule) if self.rule else CONTRAST if self.may_have_baseline else FROZEN
-            select(lower(model.shape, rule, unequal=True), pattern)
+            select(lower(model.shape, rule, ANY_QUESTION), pattern)
         given = self.keywords()
         given["baseline"] = (self.baseline[0] if len(self.baseline) == 1 else self.baseline) if self.baseline else None
         for name in ("target", "versus", "target_id", "versus_id"):

@@ -141,10 +141,8 @@ def patch(
             "patching needs a baseline to take inputs from: give one (--baseline), or use --replacement zero or mean"
         )
     # Any measure can be patched. It is traced too if paths can add up to it, so that their sum is shown.
-    measure = choose("measure", question.measure, list(PATCH_MEASURES))
-    surely_contrasted = replacement == "baseline" or (question.may_have_baseline and question.data is None)
-    shared = measure in MEASURES and surely_contrasted
-    run = dataclasses.replace(question, measure=measure if shared else "logit").trace(source.load())
+    measure = None if question.measure is None else choose("measure", question.measure, list(PATCH_MEASURES))
+    run = dataclasses.replace(question, measure=measure if measure in MEASURES else None).trace(source.load())
     settings: dict[str, Any] = {"restore": restore, "measure": measure, "replacement": replacement, "scale": scale}
     output.show(
         pa.patch(run, pattern, each=each, **settings) if each is not None else pa.patch(run, pattern, **settings)

@@ -16,7 +16,7 @@ from pathalg.layers.transformer import embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.model.examples import Example, Row
 from pathalg.model.graph import Graph, Split
-from pathalg.model.nodes import OUTPUT_BIAS, POS, TOK, Mlp, Position
+from pathalg.model.nodes import POS, TOK, Mlp, Position, Source
 from pathalg.paths.positions import Resolution, Template, label_order, template
 
 T = TypeVar("T")
@@ -40,8 +40,8 @@ class Labels:
     index: Tensor  # [batch, pos], into `names`
 
 
-class OutputBias(Sources):
-    """`bU` lies past the stream, so it has its value whatever reads it."""
+class PastTheStream(Sources):
+    """`bU` or `chance`, which has its value whatever reads it."""
 
     def read(self, g: Tensor) -> Tensor:
         return self.vector.expand(len(g), -1, -1, -1)
@@ -109,11 +109,11 @@ class Batch:
         return Readout(self.network, self.rows, self.shifts, measure, self.last)
 
     @cached_property
-    def _output_maps(self) -> tuple[Tensor, Tensor]:
-        """The covector, and the value of `bU`. They are made on first use, since a measure that is only patched needs
-        no gradient."""
-        covector, constant = self.readout(self.measure).linear(self.last, self.graph.rule)
-        return padded_to(covector, self.stream_shape[-1]), constant
+    def _output_maps(self) -> tuple[Tensor, dict[Source, Tensor]]:
+        """The covector, and the values of the sources past the stream. They are made on first use, since a measure
+        that is only patched needs no gradient."""
+        covector, constants = self.readout(self.measure).linear(self.last, self.graph.rule)
+        return padded_to(covector, self.stream_shape[-1]), constants
 
     @property
     def covector(self) -> Tensor:
@@ -130,9 +130,10 @@ class Batch:
                 else:
                     parts = [self._on_stream(stage.site.layer, layers[0][0].x if layers else self.last)]
                 stages.append(StageMaps([source for part in parts for source in part.sources], parts))
-            has_bias = OUTPUT_BIAS in graph.stage_of
-            bias: list[Sources] = [OutputBias(OUTPUT_BIAS, self._output_maps[1][..., None])] if has_bias else []
-            self._stages[graph.split] = [*stages, StageMaps(bias, [])]
+            last: list[Sources] = [
+                PastTheStream(s, self._output_maps[1][s][..., None]) for s in graph.stages[-1].sources
+            ]
+            self._stages[graph.split] = [*stages, StageMaps(last, [])]
         return self._stages[graph.split]
 
     def with_flag(self, streams: Tensor) -> Tensor:

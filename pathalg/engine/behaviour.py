@@ -24,8 +24,7 @@ def observe(batch: Batch) -> Tensor:
     """[row, figure], as FIGURES names them. It costs one unembedding for each prediction."""
     readout = batch.readout(LogProbability())
     answers, both = readout.answers, readout.logits(batch.last)
-    log_p, rows = answers.log_probabilities(both[0]), answers.row.tolist()
-    firsts = [rows.index(row) for row in range(batch.n_rows)]  # each row's target, straight after its prompt
+    log_p, firsts = answers.log_probabilities(both[0]), answers.firsts
     logits = both[0, firsts]
     best = logits.log_softmax(-1).max(-1)
     likeliest = logits.masked_fill(~answers.chosen[firsts], -torch.inf).amax(-1, keepdim=True)

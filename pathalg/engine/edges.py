@@ -13,7 +13,7 @@ from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import Linearised, LinearLayer, Sources
 from pathalg.model.graph import Graph, lower
-from pathalg.model.nodes import OUTPUT_BIAS, TOK, Logits, Source, Whole, whole_of
+from pathalg.model.nodes import POS, TOK, Logits, Source, Whole, whole_of
 from pathalg.paths.automaton import EdgeAutomaton, Reader
 
 
@@ -24,7 +24,7 @@ class EdgeTable:
     """
 
     def __init__(self, graph: Graph, pos_apart: bool = False) -> None:
-        graph = self.graph = lower(graph.shape, graph.rule, graph.unequal and pos_apart)
+        graph = self.graph = lower(graph.shape, graph.rule, graph.extras if pos_apart else graph.extras - {POS})
         self.senders: list[Whole] = list(graph.stage_of)
         self.readers: list[Reader] = [*(step for stage in graph.stages for step in stage.steps), Logits()]
         self.sender_of = {node: i for i, node in enumerate(self.senders)}
@@ -116,8 +116,8 @@ def edge_set_values(batch: Batch, table: EdgeTable, mask: Tensor) -> Tensor:
         return block.write_each(sum(zs[1:], zs[0]), units)
 
     values = (through_edges(batch, table, mask, _source_outputs(batch, table), act) * batch.covector).sum((1, 2))
-    for bias in _output_bias(batch):
-        values += bias.vector.sum((1, 2)) * bool(mask[table.sender_of[OUTPUT_BIAS], -1])
+    for constant in _past_the_stream(batch):
+        values += constant.vector.sum((1, 2)) * bool(mask[table.sender_of[whole_of(constant.members[0])], -1])
     return batch.by_row(values)
 
 
@@ -140,8 +140,8 @@ def edge_scores(batch: Batch, table: EdgeTable, everything: Binding) -> tuple[Te
     flat, g = outputs.flatten(1), batch.covector[None]
     scores, totals = flat.new_zeros(table.exists.shape), flat.new_zeros(len(batch.examples))
     scores[:, -1] = flat @ g.flatten()
-    for bias in _output_bias(batch):
-        scores[table.sender_of[OUTPUT_BIAS], -1] = bias.vector.sum()
+    for constant in _past_the_stream(batch):
+        scores[table.sender_of[whole_of(constant.members[0])], -1] = constant.vector.sum()
     for stage in reversed(stages):
         above = g
         for sources in stage.sources:
@@ -169,7 +169,7 @@ def _source_outputs(batch: Batch, table: EdgeTable) -> Tensor:
     return table.sent({whole_of(sources.members[0]): sources.vector for sources in in_stream})
 
 
-def _output_bias(batch: Batch) -> list[Sources]:
+def _past_the_stream(batch: Batch) -> list[Sources]:
     return batch.stages(batch.graph)[-1].sources
 
 

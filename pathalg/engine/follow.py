@@ -9,7 +9,7 @@ from torch import Tensor
 from pathalg.engine.batch import Batch, Labels
 from pathalg.layers.members import Members
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import OUTPUT_BIAS, Item, Path, Position, Step, node_of, placed_items, whole_of
+from pathalg.model.nodes import Item, Path, Position, Step, node_of, placed_items, whole_of
 
 Prefix = tuple[int, Item, Position | None]  # the number of the prefix that it extends, and its last word
 
@@ -33,10 +33,10 @@ def path_values(batch: Batch, graph: Graph, labels: Labels, paths: Sequence[Path
     """[row, path]"""
     parts = [torch.einsum("nbtd,btd->bn", x, batch.covector) for x in follow(batch, graph, labels, paths, memory)]
     values = torch.cat([batch.covector.new_zeros(len(batch.examples), 0), *parts], 1)
+    constants = {sources.members[0]: sources.vector for sources in batch.stages(graph)[-1].sources}
     for i, path in enumerate(paths):
-        if path.source == OUTPUT_BIAS:
-            (bias,) = batch.stages(graph)[-1].sources
-            values[:, i] = (bias.vector * _masks(batch, labels, path.positions or [None])[0]).sum((1, 2))
+        if path.source in constants:
+            values[:, i] = (constants[path.source] * _masks(batch, labels, path.positions or [None])[0]).sum((1, 2))
     return batch.by_row(values)
 
 

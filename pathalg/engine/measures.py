@@ -1,6 +1,11 @@
 """Measures: the quantity that paths add up to, as a function of the logits, with its exact covector.
 
-To add one, subclass Measure and list it in MEASURES.
+A covector is the measure's secant between the logits of two runs. With no baseline the second run is a model that knows
+nothing, whose logits are all 0, and what the measure is there becomes the source `chance`. For a token t,
+
+    log p(t) = (e_t − w) · logits − log V,   w = L / ΣL,   L = (p − 1/V) / (log p + log V)
+
+To add a measure, subclass Measure and list it in MEASURES.
 """
 
 import math
@@ -16,6 +21,8 @@ from torch import Tensor
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.files import reason
 from pathalg.layers.secants import log_sum_exp_secant, logarithmic_mean, softmax_secant
+from pathalg.model.examples import Row
+from pathalg.text import counted
 
 QUADRATURE_POINTS = 16
 LARGEST_LEFTOVER = 0.01  # of a function's change
@@ -31,6 +38,12 @@ class Answers:
     sign: Tensor  # [prediction]: 1 for a target and −1 for a rival
     row: Tensor  # [prediction]
     cells: Sequence[Mapping[str, Any]]  # for each row
+
+    @property
+    def firsts(self) -> list[int]:
+        """Each row's first prediction, which is its target's, straight after its prompt."""
+        rows = self.row.tolist()
+        return [rows.index(row) for row in range(len(self.cells))]
 
     def by_row(self, values: Tensor) -> Tensor:
         """[..., prediction] -> [..., row]"""
@@ -49,14 +62,29 @@ class Answers:
 class Measure(ABC):
     name: str
     words: str  # as a result's heading says it
-    linear = False  # in the logits, so that a rule with no baseline can split it into paths
+    linear = False  # in the logits, and so 0 where they all are
     needs_vocabulary = True
     negligible = 0.1  # an effect smaller than this is not worth explaining
     compares_lengths = True  # answers of unequal numbers of tokens can be set against each other
+    compares_sequences = True  # and so can answers whose later tokens are read from different sequences
     scores_answers = True  # if not, it reads the logits after the prompt, and no answer is fed in
 
     def quantity(self, target: str, versus: str | None) -> str:
         return f"{self.words} of {target}" + (f" less that of {versus}" if versus else "")
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Logits have an arbitrary offset at each position, which cancels only if both answers are read there."""
+        for i, row in enumerate(rows, 1):
+            signs = [prediction.sign for example in row.examples for prediction in example.predictions]
+            target, versus = signs.count(1), signs.count(-1)
+            if versus not in (0, target) and not self.compares_lengths:
+                cause = f"the target has {counted(target, 'token')} and the versus {versus}"
+            elif len(row.examples) > 1 and not self.compares_sequences:
+                cause = "the later tokens of the target and of the versus follow different text"
+            else:
+                continue
+            where = f"row {i}: " * (len(rows) > 1)
+            raise PathalgError(f"{where}{cause}, so their {self.words}s do not compare: use --measure logprob")
 
     @abstractmethod
     def value(self, logits: Tensor, answers: Answers, reference: Tensor) -> Tensor:
@@ -65,6 +93,11 @@ class Measure(ABC):
     def covector(self, logits: Tensor, answers: Answers) -> Tensor:
         """[prediction, token]: weights whose product with the logits' change between the runs is the measure's."""
         raise NoGradientError(f"paths cannot add up to the {self.words}: use it for a patch")
+
+    def chance(self, logits: Tensor, answers: Answers) -> Tensor:
+        """[prediction]: the measure where all logits are equal. A row's is put at its first prediction."""
+        values = self.value(torch.zeros_like(logits[:1]), answers, logits[0])[0]
+        return torch.zeros_like(answers.sign).index_copy_(0, answers.row.new_tensor(answers.firsts), values)
 
     def gradient(self, logits: Tensor, answers: Answers) -> Tensor:
         """[prediction, token], at the logits of one run: the covector between that run and itself."""
@@ -79,7 +112,7 @@ class Logit(Measure):
     """The mean logit of a set of tokens, summed over an answer's positions."""
 
     name = words = "logit"
-    linear, needs_vocabulary, compares_lengths = True, False, False
+    linear, needs_vocabulary, compares_lengths, compares_sequences = True, False, False, False
 
     def value(self, logits: Tensor, answers: Answers, reference: Tensor) -> Tensor:
         return answers.by_row((logits * self.covector(logits, answers)).sum(-1))
@@ -91,7 +124,7 @@ class Logit(Measure):
 class CentredLogit(Logit):
     """The logit less the mean logit of the vocabulary."""
 
-    name, words, needs_vocabulary = "centred", "centred logit", True
+    name, words, needs_vocabulary, compares_sequences = "centred", "centred logit", True, True
 
     def covector(self, logits: Tensor, answers: Answers) -> Tensor:
         return super().covector(logits, answers) - answers.sign[:, None] / logits.shape[-1]
@@ -106,6 +139,9 @@ class LogProbability(Measure):
     def covector(self, logits: Tensor, answers: Answers) -> Tensor:
         chosen = logits.masked_fill(~answers.chosen, -math.inf)
         return (log_sum_exp_secant(chosen) - log_sum_exp_secant(logits)) * answers.sign[:, None]
+
+    def chance(self, logits: Tensor, answers: Answers) -> Tensor:
+        return answers.log_probabilities(torch.zeros_like(logits[0])) * answers.sign
 
 
 class Probability(Measure):
@@ -152,7 +188,7 @@ class UserFunction(Measure):
         return self.words
 
     def value(self, logits: Tensor, answers: Answers, reference: Tensor) -> Tensor:
-        rows = list(zip(self._first_predictions(answers), answers.cells, strict=True))
+        rows = list(zip(answers.firsts, answers.cells, strict=True))
         return logits.new_tensor([[float(self._call(run[at], cells).detach()) for at, cells in rows] for run in logits])
 
     def covector(self, logits: Tensor, answers: Answers) -> Tensor:
@@ -160,7 +196,7 @@ class UserFunction(Measure):
         change is added along the segment, so that the paths add up."""
         covector, values = torch.zeros_like(logits[0]), self.value(logits, answers, logits[0])
         points, weights = (t.tolist() for t in np.polynomial.legendre.leggauss(QUADRATURE_POINTS))
-        for row, at in enumerate(self._first_predictions(answers)):
+        for row, at in enumerate(answers.firsts):
             prompt, baseline = logits[:, at]
             for point, weight in zip(points, weights, strict=True):
                 covector[at] += weight / 2 * self._gradient(baseline.lerp(prompt, (point + 1) / 2), answers.cells[row])
@@ -176,10 +212,6 @@ class UserFunction(Measure):
                     "use a smooth function, or patch"
                 )
         return covector
-
-    def _first_predictions(self, answers: Answers) -> list[int]:
-        rows = answers.row.tolist()
-        return [rows.index(row) for row in range(len(answers.cells))]
 
     def _call(self, logits: Tensor, cells: Mapping[str, Any]) -> Tensor:
         """The function gets copies, so that it cannot change a run."""

@@ -12,7 +12,10 @@ from pathalg.layers.norm import NormMap, normalise
 from pathalg.layers.products import affine, times
 from pathalg.layers.secants import cap_secant, soft_cap
 from pathalg.model.examples import Row
+from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, Source
 from pathalg.model.rules import Rule
+
+TOKENS_IN_A_SUM = 1024
 
 
 class Readout:
@@ -48,29 +51,51 @@ class Readout:
         scores = affine(self.W_U, normalise(self.network.norm, self.at_predictions(stream)))
         return soft_cap(scores, self.network.cap if capped else None)
 
-    def linear(self, last: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
-        """For the last stream of each run: the covector that reads it, and the value of `bU` at each position."""
-        scores = self.logits(last, capped=False)
-        weights = self.measure.covector(soft_cap(scores, self.network.cap), self.answers)
-        if rule.uses_baseline:
-            weights = weights * cap_secant(scores, self.network.cap)
-        direction = times(weights, self.W_U.weight.T)
+    def linear(self, last: Tensor, rule: Rule) -> tuple[Tensor, dict[Source, Tensor]]:
+        """For the last stream of each run: the covector that reads it, and each constant's value at each position."""
+        scores = _with_reference(self.logits(last, capped=False))
+        logits = soft_cap(scores, self.network.cap)
+        weights = self.measure.covector(logits, self.answers) * cap_secant(scores, self.network.cap)
+        direction = _over_vocabulary(weights, self.W_U.weight)
         norm = NormMap.at(self.network.norm, self.at_predictions(last), rule)
-        covector, constant = torch.zeros_like(last[0]), torch.zeros_like(last[0, ..., 0])
-        covector.index_put_((self.example, self.slot), norm.back(direction), accumulate=True)
-        if rule.has_constants:
-            offsets = (affine(self.W_U, norm.affine(torch.zeros_like(direction))) * weights).sum(-1)
-            constant.index_put_((self.example, self.slot), offsets, accumulate=True)
-        return covector, constant
+        covector = self._placed(norm.back(direction), last)
+        if not rule.has_constants:
+            return covector, {}
+        bias = direction.new_zeros(len(direction)) if norm.bias is None else direction @ norm.bias
+        bias = bias if self.W_U.bias is None else bias + weights @ self.W_U.bias.to(weights)
+        chance = self.measure.chance(logits, self.answers)
+        return covector, {OUTPUT_BIAS: self._placed(bias, last), CHANCE: self._placed(chance, last)}
+
+    def _placed(self, values: Tensor, last: Tensor) -> Tensor:
+        """[prediction, ...] -> [batch, pos, ...]"""
+        placed = values.new_zeros(*last.shape[1:3], *values.shape[1:])
+        return placed.index_put_((self.example, self.slot), values, accumulate=True)
+
+
+def _with_reference(scores: Tensor) -> Tensor:
+    """The two ends of every secant at the output. With no baseline the second is logits that are all 0."""
+    return scores if len(scores) == 2 else torch.cat([scores, torch.zeros_like(scores)])
+
+
+def _over_vocabulary(weights: Tensor, W_U: Tensor) -> Tensor:
+    """weights @ W_U. The rows of W_U have a large part in common, which a covector that ignores the logits' offset
+    cancels. One long sum in float32 would leave some of it behind, so short sums are added up."""
+    parts = zip(weights.split(TOKENS_IN_A_SUM, -1), W_U.split(TOKENS_IN_A_SUM), strict=True)
+    return torch.stack([times(some, rows.T) for some, rows in parts]).sum(0)
 
 
 def as_logits(network: Network[Tensor], rule: Rule, last: Tensor, vectors: Tensor) -> Tensor:
     """[n, row, d_model] -> [n, row, d_vocab], by the maps of the final norm, W_U and any cap. `last`
     [run, row, d_model] is the last stream in the places that are read."""
     logits = times(NormMap.at(network.norm, last, rule)(vectors[..., : network.d_model]), network.unembed.weight)
-    if network.cap is None or not rule.uses_baseline:
-        return logits
-    return logits * cap_secant(affine(network.unembed, normalise(network.norm, last)), network.cap)
+    return logits * cap_slope(network, last)
+
+
+def cap_slope(network: Network[Tensor], last: Tensor) -> Tensor | float:
+    """[row, d_vocab]: the secant of any cap on the logits, for the last stream [run, row, d_model]."""
+    if network.cap is None:
+        return 1.0
+    return cap_secant(_with_reference(affine(network.unembed, normalise(network.norm, last))), network.cap)
 
 
 def padded_to(x: Tensor, width: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from copy import copy
 from functools import cached_property, partial
 
@@ -13,11 +14,14 @@ from pathalg.arguments import flag
 from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, edge_set_values
 from pathalg.engine.executor import Executor, sweep_vectors
+from pathalg.engine.measures import Measure
 from pathalg.engine.sweeps import sums_by_state
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.loading.model import Model
+from pathalg.model.examples import Row
 from pathalg.model.graph import lower
+from pathalg.model.nodes import CHANCE, POS, Source
 from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
 from pathalg.paths.names import parse_split
@@ -27,10 +31,15 @@ from pathalg.results.question import Question
 
 
 def outputs_of(batch: Batch) -> Tensor:
-    """[row, run]: the measure. With no baseline, paths stop short of any cap on the logits, and so does this."""
+    """[row, run]: the measure."""
     readout = batch.readout(batch.measure)
-    logits = readout.logits(batch.last, capped=batch.graph.rule.uses_baseline)
+    logits = readout.logits(batch.last)
     return batch.measure.value(logits, readout.answers, logits[0]).T
+
+
+def extras_of(rows: Sequence[Row], measure: Measure) -> list[Source]:
+    """The sources that a question adds to its model's."""
+    return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear)
 
 
 class TracedRun:
@@ -57,7 +66,7 @@ class TracedRun:
     @cached_property
     def _under_contrast(self) -> TracedRun:
         old = self.executor
-        graph = lower(self.graph.shape, CONTRAST, any(row.examples[0].unequal for row in self.rows))
+        graph = lower(self.graph.shape, CONTRAST, extras_of(self.rows, self.measure))
         executor = Executor(old.weights, graph, self.rows, self.measure, old.memory, old.ranks)
         question = self.question.under_contrast()
         return TracedRun(self.model, executor, question, executor.by_row(outputs_of))

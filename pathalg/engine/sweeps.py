@@ -62,8 +62,8 @@ def sums_by_state(transitions: Transitions) -> Tensor:
     """[row, state]: the value of each set that the lattice's last stage has a state for."""
     batch, streams = transitions.batch, _last_streams(transitions, Vectors())[:, 0]
     values = torch.einsum("sbtd,btd->bs", streams, batch.covector)
-    for output_bias, accepted in transitions.tables[-1].sources:
-        values += (output_bias.read(streams) * accepted).sum((2, 3)).T
+    for constant, accepted in transitions.tables[-1].sources:
+        values += (constant.read(streams) * accepted).sum((2, 3)).T
     return batch.by_row(values)
 
 
@@ -112,7 +112,7 @@ def _some(x: Tensor, states: Tensor) -> Tensor:
 
 
 def measured(transitions: Transitions, streams: Tensor) -> Tensor:
-    """[row, n]: what the measure reads from a forward sweep's streams. `bU`, if the set has it, joins the first."""
+    """[row, n]: what the measure reads from a forward sweep's streams. Sources past the stream join the first."""
     batch = transitions.batch
     values = torch.einsum("nbtd,btd->bn", streams, batch.covector)
     for sources, accepted in transitions.tables[-1].sources:

@@ -8,10 +8,9 @@ import torch
 from pathalg.engine.behaviour import Behaviour, observe
 from pathalg.engine.dictionaries import dictionary_report
 from pathalg.engine.executor import LOGIT_COPIES, Executor
-from pathalg.engine.measures import Logit, Measure, NoGradientError
+from pathalg.engine.measures import Logit, LogProbability, Measure, NoGradientError
 from pathalg.engine.ranks import Ranks
-from pathalg.engine.run import TracedRun, outputs_of
-from pathalg.errors import warn
+from pathalg.engine.run import TracedRun, extras_of, outputs_of
 from pathalg.layers.transformer import embed, forward, logits
 from pathalg.layers.weights import Weights
 from pathalg.loading.model import Model
@@ -21,8 +20,8 @@ from pathalg.model.rules import FROZEN, Rule
 from pathalg.progress import counter, track
 from pathalg.questions.reader import Reader, Tokenised, rows_of
 from pathalg.questions.tables import unread_columns
-from pathalg.results.question import BEFORE_THE_CAP, Question
-from pathalg.text import counted, number
+from pathalg.results.question import Question
+from pathalg.text import number
 
 PREDICTION_TOKENS = 1024  # in one batch
 LARGE_OFFSET = 0.25  # of the output
@@ -33,25 +32,26 @@ def trace_rows(
     tokenised: list[Tokenised],
     weights: Weights,
     rule: Rule,
-    measure: Measure,
+    measure: Measure | None,
     memory: int,
     ranks: Ranks,
     columns: dict[str, str] | None,
 ) -> TracedRun:
     model, notes, given = reader.model, [], bool(tokenised[0].target)
+    measure = measure or default_measure(tokenised)
     with counter("tracing", 2 - given) as advance:
         if not given:
             tokenised = _with_predictions(weights, tokenised, memory)
             notes += ["The target is the model's top prediction."] * measure.scores_answers
             advance()
         rows = rows_of(tokenised, measure.scores_answers)
-        graph = lower(model.shape, rule, any(row.examples[0].unequal for row in rows))
+        measure.check(rows)
+        graph = lower(model.shape, rule, extras_of(rows, measure))
         executor = Executor(weights, graph, rows, measure, memory, ranks)
         figures = executor.by_row(lambda batch: torch.cat([outputs_of(batch).cpu().double(), observe(batch)], 1))
     runs = 1 + rule.uses_baseline
     behaviour = Behaviour(model, rows, [row.asked for row in tokenised], figures[:, runs:])
     behaviour.warn_of_doubts()
-    _warn_of_unequal_answers(tokenised, measure)
 
     first, example = tokenised[0], rows[0].examples[0]
     target = reader.describe(first.target) if given or measure.scores_answers else ""
@@ -69,7 +69,7 @@ def trace_rows(
         None if example.baseline is None else model.tokens(example.baseline.ids),
         target,
         versus,
-        notes + [BEFORE_THE_CAP] * (weights.network.cap is not None and not rule.uses_baseline),
+        notes,
         columns,
         measure.quantity(target, versus),
         behaviour.record(bool(target), bool(versus)),
@@ -81,7 +81,7 @@ def trace_rows(
         question.notes.append(
             f"All logits share an offset, which {'changes by' if rule.uses_baseline else 'is'} "
             f"{number(behaviour.offset)} here and has no effect on the prediction. The values include it: to leave "
-            "it out, give --versus, or --measure centred."
+            "it out, give --versus, or use the default measure."
         )
     run.question = replace(question, pos=_share_of_positions(run), dictionaries=dictionary_report(run))
     return run
@@ -108,14 +108,10 @@ def _with_predictions(weights: Weights, rows: list[Tokenised], memory: int) -> l
     return [replace(row, target=((token,),)) for row, token in zip(rows, tokens, strict=True)]
 
 
-def _warn_of_unequal_answers(rows: Sequence[Tokenised], measure: Measure) -> None:
-    uneven = next((row for row in rows if row.versus and len(row.versus) != len(row.target)), None)
-    if uneven is not None and not measure.compares_lengths:
-        where = f"{uneven.asked.where}: " if uneven.asked.where else ""
-        warn(
-            f"{where}the target has {counted(len(uneven.target), 'token')} and the versus {len(uneven.versus)}, and "
-            "sums of unequal numbers of logits do not compare: use --measure logprob, with a baseline"
-        )
+def default_measure(rows: Sequence[Tokenised]) -> Measure:
+    """The log-probability. Between two answers that are read at one position, the normaliser cancels, so the logit
+    difference is the same thing for single tokens, and is the field's measure for sets."""
+    return Logit() if all(len(row.target) == len(row.versus) == 1 for row in rows) else LogProbability()
 
 
 def _alignment(example: Example) -> dict[str, list[int]] | None:

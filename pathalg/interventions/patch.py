@@ -130,6 +130,7 @@ def patch(
     measured = run.measure if measure is None else measure_from(measure, PATCH_MEASURES)
     if measured.scores_answers and not run.question.target:
         raise PathalgError(f"the {measured.words} needs a target, and this run has none: give one to trace")
+    measured.check(run.rows)
     question = run.question.under_contrast() if run.has_baseline else run.question
     run = patchable(run, feed)
     if each is None:

@@ -13,6 +13,7 @@ import networkx as nx
 
 from pathalg.errors import PathalgError
 from pathalg.model.nodes import (
+    CHANCE,
     OUTPUT_BIAS,
     POS,
     REST,
@@ -36,6 +37,10 @@ from pathalg.model.shape import Shape
 Split = frozenset[tuple[str, int]]  # ("m", 10) tells apart layer 10's neurons, and ("f", 6) layer 6's features
 
 
+Extras = frozenset[Source]  # the sources that a question brings, beside the model's own
+ANY_QUESTION: Extras = frozenset({POS, CHANCE})
+
+
 @dataclass(frozen=True)
 class Stage:
     """What is added to the stream between two junctions. The first stage holds the embeddings, and
@@ -55,9 +60,14 @@ class Stage:
 class Graph:
     shape: Shape
     rule: Rule
-    unequal: bool  # a prompt and its baseline differ in length, so that their positions are a source
+    extras: Extras
     split: Split
     network: nx.MultiDiGraph[Node]
+
+    @property
+    def unequal(self) -> bool:
+        """Whether a prompt and its baseline differ in length, so that their positions are a source."""
+        return POS in self.extras
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -86,19 +96,21 @@ class Graph:
 
     def splitting(self, more: Collection[tuple[str, int]]) -> Graph:
         return (
-            self if self.split.issuperset(more) else lower(self.shape, self.rule, self.unequal, self.split.union(more))
+            self if self.split.issuperset(more) else lower(self.shape, self.rule, self.extras, self.split.union(more))
         )
 
 
-def lower(shape: Shape, rule: Rule, unequal: bool = False, split: Split = frozenset()) -> Graph:
-    return _lower(shape, astuple(shape), rule, unequal and rule.uses_baseline, split)
+def lower(shape: Shape, rule: Rule, extras: Collection[Source] = (), split: Split = frozenset()) -> Graph:
+    """Extra sources that have no meaning under the rule are left out."""
+    meant = frozenset(source for source in extras if (source == CHANCE) != rule.uses_baseline)
+    return _lower(shape, astuple(shape), rule, meant, split)
 
 
 @lru_cache(maxsize=16)
-def _lower(shape: Shape, _every_field: object, rule: Rule, unequal: bool, split: Split) -> Graph:
+def _lower(shape: Shape, _every_field: object, rule: Rule, extras: Extras, split: Split) -> Graph:
     """Shapes compare without their names and widths, so those are in the cache's key too."""
     network: nx.MultiDiGraph[Node] = nx.MultiDiGraph(name=shape.name, rule=rule.name)
-    stages = _stages(shape, rule, unequal, split)
+    stages = _stages(shape, rule, extras, split)
     for n, stage in enumerate(stages):
         below, above = Junction(n - 1), Logits() if n == len(stages) - 1 else Junction(n)
         if n and stage.site is None:
@@ -107,10 +119,10 @@ def _lower(shape: Shape, _every_field: object, rule: Rule, unequal: bool, split:
             network.add_edge(below, step.node, step.port)
         for writer in (*dict.fromkeys(step.node for step in stage.steps), *stage.sources):
             network.add_edge(writer, above, "write")
-    return Graph(shape, rule, unequal, split, nx.freeze(network))
+    return Graph(shape, rule, extras, split, nx.freeze(network))
 
 
-def _stages(shape: Shape, rule: Rule, unequal: bool, split: Split) -> list[Stage]:
+def _stages(shape: Shape, rule: Rule, extras: Extras, split: Split) -> list[Stage]:
     dictionaries = {d.layer: d for d in shape.dictionaries if ("f", d.layer) in split}
 
     def constant(source: Source, present: bool) -> tuple[Source, ...]:
@@ -136,7 +148,7 @@ def _stages(shape: Shape, rule: Rule, unequal: bool, split: Split) -> list[Stage
         steps = features(Mlp(layer)) if by_feature else (Step(whole),)
         return Stage(constant(Source("bm", layer), shape.mlp_bias), steps)
 
-    stages = [Stage((TOK, POS) if unequal else (TOK, *constant(POS, shape.pos)), ())]
+    stages = [Stage((TOK, POS) if POS in extras else (TOK, *constant(POS, shape.pos)), ())]
     for layer in range(shape.n_layers):
         heads = tuple(Step(Head(layer, h), port) for h in range(shape.n_heads) for port in rule.ports)
         attention = Stage(constant(Source("b", layer), shape.attention_bias), heads)
@@ -148,4 +160,4 @@ def _stages(shape: Shape, rule: Rule, unequal: bool, split: Split) -> list[Stage
             stages += [attention, *on_stream(layer, "resid_mid")]
             stages += [mlp_stage(layer)] if shape.mlp else []
         stages += on_stream(layer, "resid_post")
-    return [*stages, Stage(constant(OUTPUT_BIAS, shape.output_bias), ())]
+    return [*stages, Stage(constant(OUTPUT_BIAS, shape.output_bias) + constant(CHANCE, CHANCE in extras), ())]

@@ -16,14 +16,15 @@ Position = int | str  # a slot's number, or the name of a class of slots, such a
 class Source:
     """Where a path starts: an embedding, a recorded MLP output (`m`), or a constant (`b`, `bm`, `bU`)."""
 
-    kind: Literal["tok", "pos", "m", "b", "bm", "bU"]
+    kind: Literal["tok", "pos", "m", "b", "bm", "bU", "chance"]
     layer: int | None = None
 
     def __str__(self) -> str:
         return self.kind if self.layer is None else f"{self.kind}{self.layer}"
 
 
-TOK, POS, OUTPUT_BIAS = Source("tok"), Source("pos"), Source("bU")
+TOK, POS, OUTPUT_BIAS, CHANCE = Source("tok"), Source("pos"), Source("bU"), Source("chance")
+PAST_THE_STREAM = (OUTPUT_BIAS, CHANCE)  # their paths cross nothing
 
 
 @dataclass(frozen=True, order=True)

@@ -29,6 +29,8 @@ def check(name: Name, graph: Graph) -> None:
         _check_features(name, graph)
     if name.kind in ("head", "step", "f"):
         return
+    if name.kind == "chance" and not _present(name, graph):
+        raise error("only a run with no baseline has this source, and only if its measure is not a logit: leave it out")
     if not _present(name, graph):
         rules = [other for other in (FROZEN, GATE) if _present(name, lower(shape, other))]
         unequal = ", or use it on a run whose prompt and baseline differ in length" if name.kind == "pos" else ""
@@ -68,7 +70,7 @@ def _check_features(name: Name, graph: Graph) -> None:
 def _present(name: Name, graph: Graph) -> bool:
     """Whether the graph has anything of this name's kind. Layers are all alike, so the first three stages (the
     embeddings, and layer 0's heads and MLP) and the unembedding have every kind between them."""
-    kind, whole = replace(name, layers=None, units=None, positions=None), lower(graph.shape, graph.rule, graph.unequal)
+    kind, whole = replace(name, layers=None, units=None, positions=None), lower(graph.shape, graph.rule, graph.extras)
     items: list[Item] = [
         item for stage in (*whole.stages[:3], whole.stages[-1]) for item in stage.sources + stage.steps
     ]

@@ -28,7 +28,7 @@ _LAYERED = re.compile(rf"(m|b|bm|f)({_RANGE})")
 _INSIDE = re.compile(rf"(m)({_RANGE})\.({_RANGE}|bias)|(f)({_RANGE})\.({_RANGE}|rest)")
 _POSITIONS = re.compile(r"(-?[0-9]{1,9})(?:-(-?[0-9]{1,9}))?")
 _WORDS = {"tok": "tok", "pos": "pos", "bU": "bU", "head": "head", "mlp": "m", "bias": "bias", "_": "step"}
-_WORDS |= {"features": "f"}
+_WORDS |= {"features": "f", "chance": "chance"}
 
 
 @dataclass(frozen=True)

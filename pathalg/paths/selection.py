@@ -114,7 +114,7 @@ class Selection:
         """The union (|), intersection (&) or difference (-)."""
         other = unwrapped(other)
         adopt = isinstance(other, Selection) and other.rule_given and not self.rule_given
-        graph = other.graph if isinstance(other, Selection) and (adopt or other.graph.unequal) else self.graph
+        graph = other.graph if isinstance(other, Selection) and (adopt or other.graph.extras) else self.graph
         left, right = select(graph, self), select(graph, other)
         chained = isinstance(left.automaton, Combination) and left.automaton.operator == operator
         text = f"{left.text if chained else f'({left.text})'} {operator} ({right.text})"

@@ -32,7 +32,7 @@ class Lit:
 
 def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
     """Neurons and features light their MLP, and a dictionary on the stream is not drawn."""
-    graph = lower(paths.graph.shape, paths.graph.rule, paths.graph.unequal)
+    graph = lower(paths.graph.shape, paths.graph.rule, paths.graph.extras)
     lit = [
         _lit(paths, n) if highlight else Lit(False, frozenset(), frozenset(), frozenset())
         for n, stage in enumerate(paths.graph.stages)
@@ -100,7 +100,7 @@ class _Drawing:
     def __init__(self, dot: graphviz.Digraph, paths: Selection, highlight: bool) -> None:
         self.dot, self.graph, self.highlight = (
             dot,
-            lower(paths.graph.shape, paths.graph.rule, paths.graph.unequal),
+            lower(paths.graph.shape, paths.graph.rule, paths.graph.extras),
             highlight,
         )
         self.y, self.last = 0.0, "in:p0:n"

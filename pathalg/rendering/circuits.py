@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import inner
 from pathalg.isolation import plain_torch
-from pathalg.model.graph import Graph, lower
+from pathalg.model.graph import ANY_QUESTION, Graph, lower
 from pathalg.model.nodes import Head, Item, Logits, Path, StreamSite, Unit, Whole, node_of
 from pathalg.model.rules import CONTRAST, RULES
 from pathalg.model.shape import DictionaryShape, Shape
@@ -93,7 +93,7 @@ def _graph_holding(path: Path, layers: int) -> Graph:
         d_mlp=1,
         dictionaries=tuple(DictionaryShape(layer, site, 1) for layer, site in sites.items()),
     )
-    return lower(shape, RULES[path.rule], unequal=True, split=frozenset((unit.kind, unit.layer) for unit in units))
+    return lower(shape, RULES[path.rule], ANY_QUESTION, split=frozenset((unit.kind, unit.layer) for unit in units))
 
 
 def of_circuit(circuit: ScoredCircuit, names: object) -> Flow:

@@ -9,7 +9,6 @@ from pathalg.model.rules import CONTRAST, RULES
 from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 
-BEFORE_THE_CAP = "Paths add up to the logit before the model's final cap."
 _OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries", "unread_columns")
 
 
@@ -35,15 +34,13 @@ class Question:
     unread_columns: list[str] | None = None  # of a data set, those that give no part of the question
 
     def under_contrast(self) -> Question:
-        return replace(self, rule=CONTRAST.name, notes=[note for note in self.notes if note != BEFORE_THE_CAP])
+        return replace(self, rule=CONTRAST.name)
 
     def explained(self) -> str:
         return ("change in the " if RULES[self.rule].uses_baseline else "") + self.quantity
 
     def output(self, value: float) -> str:
         """What the paths should add up to, as the forward pass gave it."""
-        if BEFORE_THE_CAP in self.notes:
-            return f"before its final cap, the forward pass gives {number(value)}"
         return (
             f"the two forward passes differ by {number(value)}"
             if RULES[self.rule].uses_baseline

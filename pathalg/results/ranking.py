@@ -10,7 +10,8 @@ from typing import overload
 from pathalg import files
 from pathalg.errors import brief
 from pathalg.facade import Facade
-from pathalg.model.graph import Graph, Split, lower
+from pathalg.model.graph import Extras, Graph, Split, lower
+from pathalg.model.nodes import POS
 from pathalg.model.rules import RULES
 from pathalg.model.shape import Shape
 from pathalg.paths.notation import EVERYTHING
@@ -54,14 +55,14 @@ class Context:
 
     question: Question
     shape: Shape
-    unequal: bool = False
+    extras: Extras = frozenset()
     split: Split = frozenset()
     by_row: list[list[float]] | None = None  # [path][row], if there are several rows
     format: int = saved.FORMAT
 
     @property
     def graph(self) -> Graph:
-        return lower(self.shape, RULES[self.question.rule], self.unequal, self.split)
+        return lower(self.shape, RULES[self.question.rule], self.extras, self.split)
 
 
 class Rows(tuple[Ranked, ...], Facade["Ranking"]):
@@ -173,7 +174,7 @@ class Ranking(Result, Facade[Context]):
             return written
         split = [f"{kind}{layer}" for kind, layer in sorted(context.split)]
         by_row = {} if context.by_row is None else {"by_row": self.by_row}
-        return {"format": context.format, **written, "unequal": context.unequal, "split": split, **by_row}
+        return {"format": context.format, **written, "unequal": POS in context.extras, "split": split, **by_row}
 
     def _table(self) -> Table:
         question = self._inner.question
@@ -206,7 +207,7 @@ class Ranking(Result, Facade[Context]):
             file: The JSON file.
         """
         found = saved.read_ranking(file)
-        context = Context(found.question, found.shape, found.unequal, found.split, found.by_row, found.format)
+        context = Context(found.question, found.shape, found.extras, found.split, found.by_row, found.format)
         return Ranking(tuple(Ranked(**row) for row in found.rows), **found.figures, _inner=context)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from pathalg import files
 from pathalg.errors import PathalgError, brief
-from pathalg.model.graph import Split, lower
+from pathalg.model.graph import Extras, Split, lower
+from pathalg.model.nodes import CHANCE, POS
 from pathalg.model.rules import rule_named
 from pathalg.model.shape import DictionaryShape, Shape
 from pathalg.paths.names import parse_path, parse_split
@@ -61,7 +62,7 @@ class SavedRanking:
     format: int
     question: Question
     shape: Shape
-    unequal: bool
+    extras: Extras
     split: Split
     rows: list[Record]
     figures: Record
@@ -106,7 +107,8 @@ def _read(content: Record) -> SavedRanking:
     more: Record = (
         _checked(content, {"unequal": bool, "split": [str]}) if format > 1 else {"unequal": False, "split": []}
     )
-    graph = lower(shape, rule_named(question.rule), more["unequal"])
+    extras = [POS] * more["unequal"] + [CHANCE] * (question.measure not in ("logit", "centred"))
+    graph = lower(shape, rule_named(question.rule), extras)
     graph = graph.splitting(parse_split(more["split"], graph))
 
     rows = _checked(content["paths"], [_ROW], "paths")
@@ -117,7 +119,7 @@ def _read(content: Record) -> SavedRanking:
     rows = [row | {"path": displayed(parse_path(row["path"], graph))} for row in rows]
     if len({row["path"].positions is None for row in rows}) > 1:
         raise PathalgError("only some of its paths have positions")
-    return SavedRanking(format, question, shape, graph.unequal, graph.split, rows, _checked(content, _FIGURES), by_row)
+    return SavedRanking(format, question, shape, graph.extras, graph.split, rows, _checked(content, _FIGURES), by_row)
 
 
 def _question(fields: Record) -> Question:

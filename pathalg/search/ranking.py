@@ -6,6 +6,7 @@ from pathalg.arguments import flag, whole_number
 from pathalg.engine.run import TracedRun, standard_error
 from pathalg.errors import warn
 from pathalg.interventions.patch import both_ways, patchable
+from pathalg.model.nodes import CHANCE
 from pathalg.paths.lattice import count
 from pathalg.paths.selection import Paths, changes_between_runs
 from pathalg.progress import counter
@@ -55,13 +56,15 @@ def rank(
         largest.complete,
         chosen.text,
         chosen.count() if chosen.positions else count(binding.lattice),
-        Context(question, chosen.graph.shape, chosen.graph.unequal, chosen.graph.split, by_row),
+        Context(question, chosen.graph.shape, chosen.graph.extras, chosen.graph.split, by_row),
     )
-    gross = sum(abs(row.value) for row in rows)
-    if gross > CANCELLING * abs(ranking.total):
+    # `chance` is a constant that the other paths climb from, so they are judged without it.
+    gross = sum(abs(row.value) for row in rows if row.path.source != CHANCE)
+    net = ranking.total - sum(row.value for row in rows if row.path.source == CHANCE)
+    if gross > CANCELLING * abs(net):
         warn(
             f"the listed paths cancel heavily: their magnitudes add up to {gross:.3g}, and the set's total is "
-            f"{ranking.total:.3g}. Read sums over sets rather than single paths"
+            f"{net:.3g}. Read sums over sets rather than single paths"
         )
     if not largest.complete:
         warn("the search stopped early, so larger paths may be missing: narrow the pattern, or ask for fewer")

@@ -9,7 +9,7 @@ from sympy import MatrixExpr
 
 from pathalg.arguments import whole_number
 from pathalg.errors import brief, warn
-from pathalg.model.graph import lower
+from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.nodes import Path
 from pathalg.model.rules import CONTRAST
 from pathalg.paths.selection import MAX_TERMS, Selection, select
@@ -35,7 +35,7 @@ def shortest(paths: Selection) -> Iterator[Path]:
 class Expansion:
     def __init__(self, paths: Selection, limit: int | None = None) -> None:
         self.paths, self.count = paths, paths.count()
-        if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, True), paths):
+        if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, ANY_QUESTION), paths):
             warn(
                 f"the set {brief(paths.text)} is empty under the frozen rule, but not under contrast, which a run with "
                 'a baseline has: give --rule contrast (rule="contrast")'
@@ -127,6 +127,7 @@ class Expansion:
                 "b": "b a layer's attention bias",
                 "bm": "b_M an MLP's bias",
                 "bU": "b_U the output's bias",
+                "chance": "c the measure at equal logits",
             }
             kinds = {source.kind for stage in graph.stages for source in stage.sources}
             parts.append(", ".join(text for kind, text in names.items() if kind in kinds) + ".")

@@ -12,7 +12,7 @@ from functools import cache
 from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Symbol, ZeroMatrix
 
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import Head, Origin, Path, Step, Unit
+from pathalg.model.nodes import PAST_THE_STREAM, Head, Origin, Path, Step, Unit
 from pathalg.model.rules import RULES, Rule
 
 N, D, V = (Symbol(name, integer=True, positive=True) for name in ("n_pos", "d_model", "d_vocab"))
@@ -69,8 +69,8 @@ def source_term(source: Origin, rule: Rule, applied: bool) -> MatrixExpr:
     if source.kind == "tok":
         embedding = KroneckerProduct(Identity(N), W_E) if in_kronecker_form(rule) else MatrixSymbol("E", N * D, N * V)
         return product([embedding, TOKENS]) if applied else embedding
-    if source.kind == "bU":
-        return MatrixSymbol("b_U", N * V, 1)
+    if source in PAST_THE_STREAM:
+        return MatrixSymbol("b_U" if source.kind == "bU" else "c", N * V, 1)
     name = {"pos": "p", "bm": "b_M"}.get(source.kind, source.kind)
     return MatrixSymbol(name if source.layer is None else f"{name}^{source.layer}", N * D, 1)
 
@@ -82,7 +82,7 @@ def is_applied(graph: Graph) -> bool:
 def term(path: Path, applied: bool = False) -> MatrixExpr:
     rule = RULES[path.rule]
     source = source_term(path.source, rule, applied)
-    if path.source.kind == "bU":
+    if path.source in PAST_THE_STREAM:
         return source
     if not in_kronecker_form(rule):
         return product([unembedding(rule), *(operator(step, rule) for step in path.steps[::-1]), source])
