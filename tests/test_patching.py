@@ -176,7 +176,7 @@ def test_an_edges_score_is_the_sum_of_the_paths_over_it(name, rule):
 
 
 @pytest.mark.parametrize("count", [8, 15, 30])
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3/narrow"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3/narrow", "gemma2/narrow", "olmo2/narrow"])
 def test_a_circuit_is_its_largest_edges_without_dead_ends(name, count):
     run, values = traced(name), slow.values(tiny.model(name), traced(name))
     ordered = sorted(pa.edges(run).edges(keys=True, data="score"), key=lambda edge: -abs(edge[3]))

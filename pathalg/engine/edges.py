@@ -3,7 +3,7 @@
 A set of edges needs no automaton. One pass gives each port the sum of the senders that it is joined to.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -81,16 +81,28 @@ def through_edges(
     joined: Tensor,
     outputs: Tensor,
     act: Callable[[int, int, Linearised, Tensor], Tensor],
+    normed: Sequence[tuple[slice, Callable[[Tensor], Tensor]]] = (),
 ) -> Tensor:
     """What reaches the logits, where `joined` has each edge's weight and `outputs` the sources' vectors. `act` turns
-    a stage's number, a component's number in it, the component and its inputs [port, unit, ...] into its outputs."""
+    a stage's number, a component's number in it, the component and its inputs [port, unit, ...] into its outputs.
+
+    `normed` lists the spans of senders whose sum goes through a function on its way to each reader.
+    """
     joined = joined.to(outputs)
+    direct = joined.clone()
+    for senders, _ in normed:
+        direct[senders] = 0
     # Autograd copies the whole of a tensor for each write to a part of it, so under it the parts are kept apart.
     apart = list(outputs.split(1)) if joined.requires_grad else []
 
     def received(readers: slice, count: int) -> Tensor:
         """From the first `count` senders."""
-        return torch.tensordot(joined[:count, readers].T, torch.cat(apart[:count]) if apart else outputs[:count], 1)
+        sent = torch.cat(apart[:count]) if apart else outputs[:count]
+        total = torch.tensordot(direct[:count, readers].T, sent, 1)
+        for senders, norm in normed:
+            if senders.stop <= count and (apart or joined[senders, readers].any()):
+                total = total + norm(torch.tensordot(joined[senders, readers].T, sent[senders], 1))
+        return total
 
     for n, stage in enumerate(batch.stages(batch.graph)):
         for i, part in enumerate(stage.parts):

@@ -5,7 +5,7 @@ with no path in the set has the one run's stream, and a state with every path ha
 between them are computed. A set of edges takes the dense method, with the same components.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,8 @@ from pathalg.engine.edges import EdgeTable, through_edges
 from pathalg.engine.readout import padded_to
 from pathalg.engine.replacements import INSIDE, OUTSIDE, Recording
 from pathalg.engine.transitions import Transitions, needed, route
-from pathalg.layers.contract import Linearised
+from pathalg.layers.contract import Component, Linearised
+from pathalg.layers.norm import normalise
 from pathalg.model.nodes import TOK
 from pathalg.paths.lattice import DEAD, State, sweep
 
@@ -97,8 +98,12 @@ def _computed(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor)
 
 
 def edge_patched_stream(batch: Batch, table: EdgeTable, joined: Tensor, runs: Recording) -> Tensor:
-    """The same for a set of edges, in one pass: a port reads the OUTSIDE run's stream, plus the change in each
-    sender that it is joined to. A head's output is taken after any norm on the branch."""
+    """The last stream for a set of edges, in one pass. A port reads the OUTSIDE run's stream, plus the change in each
+    sender that it is joined to.
+
+    Where a norm follows the sum of a layer's heads, each port has its own sum and so its own scale, just as it does
+    in `patched_stream`.
+    """
 
     def act(n: int, i: int, part: Linearised, changes: Tensor) -> Tensor:
         component, streams = part.component, runs.streams[n - 1][OUTSIDE] + changes
@@ -106,8 +111,26 @@ def edge_patched_stream(batch: Batch, table: EdgeTable, joined: Tensor, runs: Re
             port: component.read_each(x, port, part.slots) for port, x in zip(component.ports, streams, strict=True)
         }
         z = component.combine(inputs, part.slots, part.shared)
-        written = component.write_each(torch.cat([z, runs.z[n][i][OUTSIDE][None]]))
+        written = component.branch_each(torch.cat([z, runs.z[n][i][OUTSIDE][None]]))
         return padded_to(written[:, 0] - written[:, 1], changes.shape[-1])
 
+    normed = [
+        (table.span(part.blocks[0])[0], _change_after_norm(part.component, runs.z[n][i][OUTSIDE]))
+        for n, stage in enumerate(batch.stages(batch.graph))
+        for i, part in enumerate(stage.parts)
+        if part.component.branch_norm is not None
+    ]
     changes = table.sent({TOK: runs.streams[0][INSIDE] - runs.streams[0][OUTSIDE]})
-    return runs.streams[-1][OUTSIDE] + through_edges(batch, table, joined, changes, act)
+    return runs.streams[-1][OUTSIDE] + through_edges(batch, table, joined, changes, act, normed)
+
+
+def _change_after_norm(component: Component, z: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function from a change in the branch that a component computes from z to the change in the stream."""
+    branch = component.branch_each(z[None]).sum(0)
+    written = normalise(component.branch_norm, branch)
+
+    def change_in_stream(change: Tensor) -> Tensor:
+        changed = normalise(component.branch_norm, branch + change[..., : branch.shape[-1]])
+        return padded_to(changed - written, change.shape[-1])
+
+    return change_in_stream

@@ -38,7 +38,7 @@ class Attention(Layer):
     ports = PORTS
 
     def __init__(self, layer: int, weights: network.Attention[Tensor]) -> None:
-        self.layer, self.weights = layer, weights
+        self.layer, self.weights, self.branch_norm = layer, weights, weights.out_norm
         self.members = Listed(tuple(Head(layer, h) for h in range(weights.n_heads)))
         size, spans = (weights.n_heads, weights.d_head), weights.norms_span_heads
         self.projections = {
@@ -116,11 +116,14 @@ class Attention(Layer):
     def write(self, z: Tensor) -> Tensor:
         return normalise(self.weights.out_norm, affine(self.weights.o, z.flatten(-2)))
 
-    def write_each(self, z: Tensor) -> Tensor:
-        """Heads share the bias equally, and any norm on the branch has the scale of their sum."""
+    def branch_each(self, z: Tensor) -> Tensor:
+        """Heads share the bias equally."""
         heads = torch.einsum("nbthd,hmd->hnbtm", z, self.W_O.to(z))
-        if self.weights.o.bias is not None:
-            heads = heads + self.weights.o.bias.to(z) / len(heads)
+        return heads if self.weights.o.bias is None else heads + self.weights.o.bias.to(z) / len(heads)
+
+    def write_each(self, z: Tensor) -> Tensor:
+        """Any norm on the branch has the scale of the heads' sum."""
+        heads = self.branch_each(z)
         if self.weights.out_norm is None:
             return heads
         return NormMap.at(self.weights.out_norm, heads.sum(0)[None], FROZEN)(heads)

@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.layers.members import Listed, Members
+from pathalg.layers.network import Norm
 from pathalg.layers.slots import Slots
 from pathalg.model.graph import Split
 from pathalg.model.nodes import Origin, Source
@@ -151,6 +152,7 @@ class Component(ABC):
     members: Members
     layer: int
     ports: tuple[str, ...] = ("",)
+    branch_norm: Norm[Tensor] | None = None  # a norm on the sum of several units' outputs
 
     @abstractmethod
     def read(self, x: Tensor, port: str, slots: Slots) -> Tensor:
@@ -170,6 +172,10 @@ class Component(ABC):
     def write_each(self, z: Tensor) -> Tensor:
         """[unit, n, batch, pos, d_model]: each unit's share of `write`."""
         return self.write(z)[None]
+
+    def branch_each(self, z: Tensor) -> Tensor:
+        """The same, before `branch_norm`."""
+        return self.write_each(z)
 
 
 class Layer(Component):
