@@ -1,13 +1,14 @@
-"""Reading and writing users' files: bounded, and never half-written."""
+"""Reading and writing users' files: bounded in size, never half-written, and never written over an input."""
 
-import codecs
 import json
 import os
 import secrets
 import stat
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,6 @@ from pathalg.text import visible
 
 MAX_FILE_BYTES = 256 * 2**20
 PathLike = str | os.PathLike[str]
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 # File systems stamp a change with a clock that ticks about this often, in seconds.
@@ -58,8 +51,39 @@ def changed(file: PathLike) -> PathalgError:
     )
 
 
-def read_text(file: PathLike) -> str:
-    """A text file in UTF-8, or in the encoding that its byte-order mark names. Line ends are kept."""
+@dataclass
+class _Command:
+    """The files that one command has read, and those that it is going to write."""
+
+    inputs: set[str] = field(default_factory=set)
+    outputs: set[str] = field(default_factory=set)
+
+
+_command: ContextVar[_Command | None] = ContextVar("command", default=None)
+_protected: set[str] = set()  # outside any command
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    """Inside, every file that is read is protected, even a saved result, which a program may read and save again."""
+    token = _command.set(_Command())
+    try:
+        yield
+    finally:
+        _command.reset(token)
+
+
+def protect(file: PathLike) -> None:
+    """Refuse to write over this input, by any name or link, for the rest of the command or the program."""
+    if not os.path.isfile(file):
+        return
+    command, path = _command.get(), os.path.realpath(file)
+    (_protected if command is None else command.inputs).add(path)
+    for output in command.outputs if command else ():  # now, so that no work is wasted
+        _check_not_input(output, {path})
+
+
+def read_bytes(file: PathLike) -> bytes:
     path = _path(file)
     try:
         with path.open("rb") as stream:
@@ -68,12 +92,23 @@ def read_text(file: PathLike) -> str:
         raise PathalgError(f"cannot read {shown(file)}: {reason(error)}. Check the file's name") from None
     if len(data) > MAX_FILE_BYTES:
         raise PathalgError(f"{shown(file)} is over the limit of {MAX_FILE_BYTES >> 20} MiB: split it")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if _command.get() is not None:
+        protect(file)
+    return data
+
+
+def read_text(file: PathLike) -> str:
+    """A text file in UTF-8, Windows-1252, or the encoding that its byte-order mark names. Line ends are kept."""
+    data = read_bytes(file)
     try:
-        text = data.decode(encoding)
+        text = data.decode()  # A detector is not asked about valid UTF-8, since it misreads short texts with symbols.
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise PathalgError(f"{shown(file)}, line {line}, is not {encoding.upper()} text: save it as UTF-8") from None
+        from charset_normalizer import from_bytes
+
+        if (found := from_bytes(data, cp_isolation=["cp1252", "utf_16", "utf_32"]).best()) is None:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise PathalgError(f"{shown(file)}, line {line}, is in an unknown encoding: save it as UTF-8") from None
+        text = str(found)
     if "\0" in text[:4]:
         raise PathalgError(f"{shown(file)} looks like UTF-16 without a byte-order mark: save it as UTF-8")
     return text.lstrip("\ufeff")
@@ -101,7 +136,10 @@ def check_output(file: PathLike, suffixes: Sequence[str]) -> str:
         endings = ", ".join(f".{ending}" for ending in suffixes)
         raise PathalgError(f"cannot write {shown(file)}: unknown file type. End the name with one of {endings}")
     if not _is_stream(path):
+        _check_replaceable(path)
         _write_beside(path, b"").unlink()
+        if command := _command.get():
+            command.outputs.add(str(file))
     if os.path.isdir(path):
         raise PathalgError(f"cannot write {shown(file)}: it is a folder. Name a file")
     return suffix
@@ -116,7 +154,9 @@ def write(file: PathLike, content: str | bytes) -> None:
         except OSError as error:
             raise _unwritable(Path(file), error) from None
         return
+    _check_replaceable(Path(file))
     path = Path(os.path.realpath(file))
+    _protected.discard(str(path))  # an input of this name has been deleted since it was read
     draft = _write_beside(path, data)
     try:
         draft.replace(path)
@@ -144,6 +184,21 @@ def _path(file: object) -> Path:
 
 def _is_stream(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not os.path.isfile(path):
+        return
+    command = _command.get()
+    _check_not_input(path, _protected if command is None else command.inputs)
+    # Renaming a draft over a file needs no permission to write to that file, and root has it anyway.
+    if not os.access(path, os.W_OK) or not path.stat().st_mode & 0o222:
+        raise PathalgError(f"cannot write {shown(path)}: it is read-only. Name another file, or make it writable")
+
+
+def _check_not_input(output: PathLike, inputs: set[str]) -> None:
+    if os.path.isfile(output) and any(os.path.isfile(read) and os.path.samefile(output, read) for read in inputs):
+        raise PathalgError(f"cannot write {shown(output)}: it is also read as an input. Name another file")
 
 
 def _write_beside(path: Path, data: bytes) -> Path:

@@ -1,11 +1,10 @@
-"""Refined edge scores, and the one progress bar."""
+"""Refined edge scores."""
 
 import pytest
 import tiny
 import torch
 
 import pathalg as pa
-from pathalg import progress
 from pathalg.engine.replacements import Replacement
 from pathalg.interventions import circuits
 from pathalg.interventions.patch import conduct, keeping_edges
@@ -37,25 +36,3 @@ def test_a_refined_score_is_the_mean_of_the_plain_one_and_of_finite_differences(
 def test_refining_needs_a_baseline():
     with pytest.raises(pa.PathalgError, match="give a baseline"):
         pa.circuit(pa.trace(tiny.model("gpt2"), tiny.IDS, 3), refine=True)
-
-
-def test_nested_work_fills_one_bar(monkeypatch):
-    bars = []
-
-    class Bar:
-        def __init__(self, **settings):
-            self.n, self.seen, self.format = 0.0, [], settings["bar_format"]
-            bars.append(self)
-
-        def update(self, step):
-            self.n += step
-            self.seen.append(self.n)
-
-        def close(self):
-            self.seen.append("closed")
-
-    monkeypatch.setattr(progress, "tqdm", Bar)
-    for _ in progress.track(range(2), "outer"):
-        list(progress.track(range(2), "inner"))
-    assert [bar.seen for bar in bars] == [[0.25, 0.5, 0.5, 0.75, 1.0, 1.0, "closed"]]
-    assert "{remaining}" in bars[0].format

@@ -78,7 +78,7 @@ def test_id_columns_give_what_the_same_ids_do(tmp_path):
         ("a.csv", b"prompt,clean\nA,B\n", "two columns"),
         ("a.csv", b"A,B\nC,D\n", "no header"),
         ("a.csv", b"prompt\nA\nprompt\nB\n", "row 3 repeats the header"),
-        ("a.csv", "prompt\nA\nZoë\n".encode("cp1252"), "line 3, is not UTF-8"),
+        ("a.csv", "prompt\nA\nПривет мир\n".encode("cp1251"), "line 3, is in an unknown encoding"),
         ("a.csv", b"prompt,baseline\nA,B\nA B,c\n", "row 3: .*its only tokens"),
         ("a.csv", b"prompt,target\n", "no rows"),
         ("a.jsonl", b'{"prompt": "A"}\n{"prompt": \n', "line 2, is not valid JSON"),

@@ -1,4 +1,4 @@
-"""The entry point. Bad input ends with one message and status 2; a closed pipe and Ctrl-C end quietly."""
+"""The entry point. Bad input ends with one message and status 2, and a closed pipe ends quietly."""
 
 import errno
 import io
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -17,10 +17,10 @@ import pathalg
 from pathalg.cli import accounts, paper, paths, ranks, tour
 from pathalg.cli.options import grouped
 from pathalg.errors import PathalgError, PathalgWarning
-from pathalg.files import reason
+from pathalg.files import one_command, reason
 from pathalg.text import visible
 
-_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
+_UNWRITABLE = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
 
 JOBS: dict[str, list[Callable[..., None]]] = {
     "Get started": [tour.demo, tour.models],
@@ -92,15 +92,13 @@ def _root(
 
 
 def main() -> None:
-    # A closed stream is None. Writing to the stand-in for the output fails, so that a lost result is reported.
-    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
-    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    if sys.stdout is None:
+        _fail("cannot write the output: it is closed. Send it to a terminal or a file")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), one_command():
             warnings.simplefilter("default", PathalgWarning)
             warnings.showwarning = _show_warning
             try:
@@ -113,34 +111,24 @@ def main() -> None:
         if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("allocate memory", "out of memory")):
             raise
         _fail("out of memory: lower the budget (--memory), use --dtype bfloat16, or shorten the prompt")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        _discard(sys.stdout)
-        sys.exit(141)
     except OSError as error:
         if error.errno not in _UNWRITABLE or error.filename is not None:
             raise
-        _discard(sys.stdout)
+        with suppress(io.UnsupportedOperation):  # Python would report the failure again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:
+            sys.exit(141)
         _fail(f"cannot write the output: {reason(error)}. Send it to an open file on a disk that has room")
     finally:
         ranks.leave()
 
 
-def _discard(stream: TextIO) -> None:
-    """Drop what a stream could not write, or Python reports the failure again as it exits."""
-    with suppress(io.UnsupportedOperation):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
 def _say(message: str) -> None:
-    try:
-        print(message, file=sys.stderr)
-    except OSError:
-        _discard(sys.stderr)
+    with suppress(OSError):
+        typer.echo(message, err=True)
 
 
-def _fail(message: str) -> None:
+def _fail(message: str) -> NoReturn:
     lines = [visible(line) for line in message.split("\n")]
     # A caret must stay under the text that it marks.
     caret = len(lines) > 1 and lines[1].lstrip().startswith("^")

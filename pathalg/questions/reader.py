@@ -6,7 +6,7 @@ from typing import Any
 
 from pathalg.arguments import optional_flag
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.files import PathLike, read_text
+from pathalg.files import PathLike, protect, read_text
 from pathalg.loading.model import Model
 from pathalg.model.examples import MEAN_TOKEN, Example, Prediction, Respelling, Row, Tokens
 from pathalg.questions.alignment import aligned, little_in_common
@@ -285,6 +285,7 @@ def text_windows(model: Model, file: PathLike, bos: object, window: int) -> list
     reader = Reader(model, bos)
     reader.warned.add("space")
     tokens = reader.prompt(read_text(file).replace("\r\n", "\n"), "text")
+    protect(file)
     start = tokens[: int(reader.bos is not False and tokens[0] == model.bos())]
     step = max(1, window - len(start))
     return [start + tokens[i : i + step] for i in range(len(start), len(tokens), step)]

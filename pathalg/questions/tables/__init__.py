@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from pathalg.errors import PathalgError
-from pathalg.files import PathLike
+from pathalg.files import PathLike, protect
 from pathalg.questions.tables.columns import Columns, RawRow
 from pathalg.questions.tables.formats import file_records
 from pathalg.questions.tables.objects import Records, object_records
@@ -36,6 +36,7 @@ def given_rows(
 def read_rows(
     file: PathLike, columns: object = None, given: Collection[str] = (), needs_target: bool = True
 ) -> list[RawRow]:
+    protect(file)
     reader = Columns(columns, given)
     return _rows(str(file), file_records(file, reader), reader, needs_target)
 
