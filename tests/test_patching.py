@@ -202,7 +202,8 @@ def test_a_circuit_of_paths_and_its_export(tmp_path):
     assert saved["cfg"] == {"n_layers": 2, "n_heads": 2, "d_model": 24, "parallel_attn_mlp": False}
     assert list(saved["nodes"]) == ["input", "a0.h0", "a0.h1", "m0", "a1.h0", "a1.h1", "m1", "logits"]
     assert len(saved["edges"]) == 6 + 3 + 24 + 6 + 7
-    assert saved["edges"]["a0.h1->a1.h0<q>"]["score"] == pytest.approx(pa.evaluate(run, "... 0.1 1.0:q ..."))
+    score = saved["pathalg"]["sign"] * saved["edges"]["a0.h1->a1.h0<q>"]["score"]
+    assert score == pytest.approx(pa.evaluate(run, "... 0.1 1.0:q ..."))
     assert sum(edge["in_graph"] for edge in saved["edges"].values()) == len({hop for p in top for hop in hops(p)})
 
 
@@ -213,8 +214,6 @@ def test_faithfulness_is_by_real_patching_on_the_run_given():
     assert pa.circuit(traced("gpt2"), edges=23).faithfulness(other) == pytest.approx(half.effect / other.output)
     heights = [point.faithfulness for point in curve.points]
     assert (heights[0], heights[-2], heights[-1]) == pytest.approx((0, half.effect / other.output, 1))
-    shares = torch.tensor([point.share for point in curve.points])
-    assert curve.area == pytest.approx(float(torch.trapezoid(torch.tensor(heights), shares)), abs=1e-5)
 
 
 def test_cpr_takes_edges_by_signed_score_and_cmd_by_magnitude():
@@ -231,27 +230,13 @@ def test_cpr_takes_edges_by_signed_score_and_cmd_by_magnitude():
 
     by_magnitude = heights(abs)
     assert curve.cpr == pytest.approx(float(torch.trapezoid(heights(lambda score: sign * score), shares)))
-    assert curve.cmd == curve.distance == pytest.approx(float(torch.trapezoid((1 - by_magnitude).abs(), shares)))
+    assert curve.cmd == pytest.approx(float(torch.trapezoid((1 - by_magnitude).abs(), shares)))
 
 
 def test_the_distance_counts_a_circuit_that_overshoots():
     heights = {0.0: 0.0, 0.5: 2.0, 1.0: 1.0}
     curve = replace(pa.circuit(traced("gpt2")).curve(), points=[Point(x, 0, f, f, f) for x, f in heights.items()])
-    assert (curve.area, curve.distance, curve.to_dict()["random_distance"]) == (1.25, 0.75, 0.75)
-
-
-def test_saving_top_paths_warns_if_their_edges_carry_more(tmp_path):
-    def edges(path):
-        return set(zip(map(str, path.nodes), [*map(str, path.steps), "logits"], strict=True))
-
-    run, file = traced("gpt2"), tmp_path / "circuit.json"
-    pa.circuit(run, paths=1).save(file)
-    circuit = pa.circuit(run, paths=12)
-    used = set().union(*map(edges, circuit))
-    count = sum(edges(path) <= used for path in slow.every_path(tiny.model("gpt2"), "contrast"))
-    with pytest.warns(pa.PathalgWarning, match=f"these 12 paths will be read back as all {count} paths"):
-        circuit.save(file)
-    assert pa.expand(tiny.model("gpt2"), file, rule="contrast").count() == count
+    assert (curve.cpr, curve.cmd, curve.to_dict()["random_cmd"]) == (1.25, 0.75, 0.75)
 
 
 def test_a_sweep_names_its_set_by_a_pattern():

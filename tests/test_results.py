@@ -29,7 +29,7 @@ RESULTS = {
     "clean baseline patched effect standard_error contrast by_row predictions": lambda: pa.patch(traced(), "0.0 ..."),
     "senders clean baseline by_row": lambda: pa.patch(traced(), "through {}", each="head"),
     "edges value": lambda: pa.circuit(traced(), edges=9),
-    "area distance cpr cmd": lambda: pa.circuit(traced()).curve(),
+    "cpr cmd": lambda: pa.circuit(traced()).curve(),
     "nodes total": lambda: pa.nodes(traced()),
     "raises lowers steps": lambda: pa.decode(traced(), "tok 0.0:v"),
     "paths shared": lambda: pa.compare(traced(), traced(), top=2),

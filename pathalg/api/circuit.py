@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import networkx as nx
-import torch
 
 from pathalg import files
 from pathalg.api.pathset import PathSet
 from pathalg.api.run import Run, traced
 from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError, warn
-from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, refined, score_edges
+from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, of_edges, of_paths, score_edges
 from pathalg.isolation import plain_torch
-from pathalg.model.nodes import Logits, whole_of
-from pathalg.paths.automaton import Reader
-from pathalg.paths.selection import Selection, select
 from pathalg.results.figures import Faithfulness
 from pathalg.results.table import SCHEMA, Record, Table, as_csv, dumps
 from pathalg.search.ranking import MAX_TOP, rank
@@ -34,7 +30,7 @@ class Circuit(PathSet):
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> circuit = pa.circuit(run, edges=10)
         >>> len(circuit.edges), circuit.count(), round(circuit.value, 2)
-        (8, 4, 3.2)
+        (8, 4, 2.85)
     """
 
     def __init__(self, scored: ScoredCircuit) -> None:
@@ -57,6 +53,11 @@ class Circuit(PathSet):
         """The sum of all the model's paths, from the forward pass."""
         return self._scored.run.output
 
+    @property
+    def refined(self) -> bool:
+        """Whether its scores are refined ones, which `refine=True` keeps only if they give a more faithful circuit."""
+        return self._scored.is_refined
+
     def records(self) -> list[Record]:
         """The same as `edges`, as `pandas.DataFrame` takes them."""
         return self.edges
@@ -75,7 +76,7 @@ class Circuit(PathSet):
             >>> text = "She saw the {} ship. It was a green"
             >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
             >>> round(pa.circuit(run, edges=10).faithfulness(), 2)
-            0.68
+            0.73
         """
         return self._scored.faithfulness(self._scored.run if run is None else traced(run))
 
@@ -105,7 +106,7 @@ class Circuit(PathSet):
             "schema": SCHEMA,
             **self._scored.run.question.fields(),
             **figures,
-            "refined": self._scored.is_refined,
+            "refined": self.refined,
             "edges": self.edges,
         }
 
@@ -114,7 +115,7 @@ class Circuit(PathSet):
 
         Args:
             file: A .csv gets its edges. A .json gets the graph format of EAP-IG and MIB, with every edge and its score.
-                It stands for all the paths over the circuit's edges, and a warning says if those are more than its own.
+                Given in place of a pattern, that file stands for this circuit again.
 
         Example:
             >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -122,12 +123,6 @@ class Circuit(PathSet):
         """
         as_table = files.check_output(file, ("json", "csv")) == "csv"
         files.write(file, as_csv(self.edges) if as_table else dumps(self._scored.graph_json()) + "\n")
-        over_edges = Selection(self._inner.graph, self._scored.table.automaton(self._scored.mask), "").count()
-        if not as_table and over_edges != self.count():
-            warn(
-                f"a saved circuit holds edges, so these {counted(self.count(), 'path')} will be read back as all "
-                f"{counted(over_edges, 'path')} over their edges: to keep just the paths, save their ranking"
-            )
 
     def __str__(self) -> str:
         return self._table().text()
@@ -142,12 +137,15 @@ class Circuit(PathSet):
         below = [
             f"{counted(len(rows), 'edge')}{shown}, {counted(self.count(), 'path')}",
             f"their sum is {number(fields['value'])}; {question.output(self.output)}",
-            *["Scores are refined by gradients, so a score is not the sum of the paths over its edge."]
-            * fields["refined"],
             *["The edges from tok carry pos too."] * (question.pos is not None),
         ]
         if fields["faithfulness"] is not None:
             below.append(f"faithfulness, with all other paths on the baseline: {fields['faithfulness']:.3f}")
+        if self._scored.rejected is not None:
+            kept, other = ("refined", "plain") if fields["refined"] else ("plain", "refined")
+            below.append(f"The {kept} scores were kept: the {other} ones gave {self._scored.rejected:.3f}.")
+        if fields["refined"]:
+            below.append("A refined score is not the sum of the paths over its edge.")
         return Table(question.lines(total=self.output), rows[:MAX_EDGES_SHOWN], below)
 
 
@@ -170,7 +168,7 @@ def edges(run: Run) -> nx.MultiDiGraph[str]:
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> round(pa.edges(run)["0.7"]["1.5"]["k"]["score"], 2)
-        1.11
+        1.02
     """
     table, scores = score_edges(traced(run), pos_apart=True)
     graph: nx.MultiDiGraph[str] = nx.MultiDiGraph(rule=run.rule, total=float(traced(run).totals().mean()))
@@ -191,10 +189,10 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None, ref
     Args:
         run: What `pathalg.trace` gave.
         edges: How many edges to take, by the magnitude of their scores. Those that then lie on no whole path are
-            dropped. The default is 50.
+            dropped. The default is 50, doubled until they hold a path.
         paths: How many of the largest paths to take, in place of edges.
-        refine: Whether to improve the edges' scores with gradients taken inside circuits, which needs a baseline. A
-            score is then no longer the sum of the paths over its edge.
+        refine: Whether to try scores that are refined by gradients taken inside circuits as well, and keep whichever
+            circuit has a faithfulness closer to 1 on this run. It needs a baseline.
 
     Returns:
         A `Circuit`.
@@ -208,27 +206,13 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None, ref
     found, refine = traced(run), flag("refine", refine)
     if edges is not None and paths is not None:
         raise PathalgError("a circuit is made of the top edges or the top paths: give one number, not both")
-    if refine and (paths is not None or not found.graph.rule.uses_baseline):
-        raise PathalgError("--refine improves edge scores by patching: give a baseline, and leave out --paths")
-    if paths is None:
-        count = whole_number("the number of edges", 50 if edges is None else edges, 1, MAX_EDGES)
-        table, scores = score_edges(found)
-        scores = refined(found, table, scores) if refine else scores
-        mask = table.highest(scores.abs(), count)
-        if not mask.any():
-            warn(f"no whole path keeps to the top {counted(count, 'edge')}, so the circuit is empty: ask for more")
-        chosen = Selection(found.graph, table.automaton(mask), f"circuit of {counted(int(mask.sum()), 'edge')}")
-        return Circuit(ScoredCircuit(chosen, found, table, scores, mask, refine))
-    top = [
-        row.path
-        for row in rank(found, None, whole_number("the number of paths", paths, 1, MAX_TOP), False, False, False, None)
-    ]
-    table, scores = score_edges(found)
-    mask = torch.zeros_like(table.exists)
-    for path in top:
-        readers: tuple[Reader, ...] = (*path.steps, Logits())
-        mask[[table.sender_of.get(whole_of(node), 0) for node in path.nodes], [table.reader_of[r] for r in readers]] = (
-            True
-        )
-    chosen = Selection(found.graph, select(found.graph, top).automaton, f"circuit of {counted(len(top), 'path')}")
-    return Circuit(ScoredCircuit(chosen, found, table, scores, mask))
+    if paths is not None:
+        if refine:
+            raise PathalgError("--refine improves the scores of edges: leave it out, or --paths")
+        ranking = rank(found, None, whole_number("the number of paths", paths, 1, MAX_TOP), False, False, False, None)
+        return Circuit(of_paths(found, [row.path for row in ranking]))
+    count = None if edges is None else whole_number("the number of edges", edges, 1, MAX_EDGES)
+    chosen = of_edges(found, count, refine)
+    if count is not None and not chosen.paths:
+        warn(f"no whole path keeps to the top {counted(count, 'edge')}, so the circuit is empty: ask for more")
+    return Circuit(chosen)

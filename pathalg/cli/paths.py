@@ -159,7 +159,7 @@ def circuit(
     faithfulness: Annotated[
         bool, switch("--faithfulness", "Test circuits of ten sizes, and give the share of the effect that each keeps.")
     ] = False,
-    refine: Annotated[bool, switch("--refine", "Improve the scores with gradients taken inside the circuit.")] = False,
+    refine: Annotated[bool, switch("--refine", "Try refined scores too, and keep the more faithful circuit.")] = False,
     *,
     output: Output,
     names: Names,
@@ -174,8 +174,15 @@ def circuit(
         raise PathalgError("--faithfulness tries ten sizes of its own: leave out --edges and --paths")
     model = source.load()
     groups = names.of(model)
-    found = pa.circuit(question.trace(model), edges=1000 if faithfulness else edges, paths=paths, refine=refine)
-    output.show(found.curve() if faithfulness else found, groups)
+    run = question.trace(model)
+    if faithfulness:
+        from pathalg.api.run import traced  # these need torch
+        from pathalg.interventions.circuits import best_curve
+
+        with plain_torch():
+            output.show(best_curve(traced(run), refine), groups)
+    else:
+        output.show(pa.circuit(run, edges=edges, paths=paths, refine=refine), groups)
 
 
 def render(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,16 +16,18 @@ from pathalg.engine.replacements import Replacement
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
 from pathalg.interventions.patch import conduct, experiment, keeping_edges, patchable
-from pathalg.model.nodes import Logits
+from pathalg.model.nodes import Logits, Path
 from pathalg.paths.automaton import Reader
-from pathalg.paths.circuit_file import saved_name
+from pathalg.paths.circuit_file import edges_of, own_field, saved_name
 from pathalg.paths.selection import Selection, select
 from pathalg.progress import track
 from pathalg.results.figures import Faithfulness, Point
 from pathalg.results.table import Record
+from pathalg.text import counted
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of all edges, as in MIB
 REFINING_SHARES = (0.005, 0.02, 0.1)
+DEFAULT_EDGES = 50
 MAX_EDGES = 5_000_000
 LEAST_CHANGE = 1e-6
 
@@ -65,18 +68,27 @@ def refined(run: TracedRun, table: EdgeTable, scores: Tensor) -> Tensor:
             total += torch.autograd.grad(logits, joined, slope)[0].cpu()
         return total * table.exists
 
-    held_for_gradients = len(table.senders) * len(run.graph.stages) + 4 * len(table.readers)
+    held_for_gradients = 2 * len(table.senders) * len(run.graph.stages) + 4 * len(table.readers)
     return (scores + run.executor.mean(work, held_for_gradients)) / (1 + len(masks))
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredCircuit:
+    """A set of paths, with the run that it was found in and the scores of all that run's edges."""
+
     paths: Selection
     run: TracedRun
     table: EdgeTable
     scores: Tensor
-    mask: Tensor
+    mask: Tensor  # the edges that its paths cross
+    listed: tuple[Path, ...] = ()  # the paths, if they were chosen one by one and not by their edges
     is_refined: bool = False
+    rejected: float | None = None  # where plain and refined scores were both tried, the faithfulness of the loser
+
+    @property
+    def sign(self) -> int:
+        """That of the effect. A score times this is high for an edge that makes the effect, as MIB expects."""
+        return -1 if self.run.output < 0 else 1
 
     @cached_property
     def value(self) -> float:
@@ -91,6 +103,7 @@ class ScoredCircuit:
 
     @cached_property
     def own_faithfulness(self) -> float | None:
+        """On the rows that it was found with, or None if it cannot be tested there."""
         testable = bool(self.paths) and self.run.graph.rule.uses_baseline and abs(self.run.output) >= LEAST_CHANGE
         return self.faithfulness(self.run) if testable else None
 
@@ -101,7 +114,8 @@ class ScoredCircuit:
         return float((outcome.patched[0] - outcome.replaced).mean()) / run.output
 
     def curve(self, run: TracedRun) -> Faithfulness:
-        return faithfulness_curve(self._tested(run), self.table, self.scores)
+        curve = faithfulness_curve(self._tested(run), self.table, self.sign * self.scores)
+        return replace(curve, refined=self.is_refined)
 
     def graph_json(self) -> Record:
         """The graph of EAP-IG and MIB, which has every edge and its score."""
@@ -109,7 +123,7 @@ class ScoredCircuit:
         table, shape = self.table, self.run.graph.shape
         senders, readers = list(map(saved_name, table.senders)), list(map(saved_name, table.readers))
         used = [*self.mask.any(1).tolist(), bool(self.mask.any())]
-        found = (table.exists.nonzero(), self.scores[table.exists], self.mask[table.exists])
+        found = (table.exists.nonzero(), self.sign * self.scores[table.exists], self.mask[table.exists])
         return {
             "cfg": {
                 "n_layers": shape.n_layers,
@@ -122,6 +136,7 @@ class ScoredCircuit:
                 f"{senders[i]}->{readers[j]}": {"score": score, "in_graph": inside}
                 for (i, j), score, inside in zip(*(column.tolist() for column in found), strict=True)
             },
+            **own_field(self.sign, self.listed),
         }
 
     def _tested(self, run: TracedRun) -> TracedRun:
@@ -129,10 +144,7 @@ class ScoredCircuit:
         self._need_contrast("faithfulness")
         run = patchable(run)
         select(run.graph, self.paths)  # refuses another model
-        if abs(run.output) < LEAST_CHANGE:
-            raise PathalgError(
-                "faithfulness is a share of the change from the baseline, and there is none: use another"
-            )
+        _need_change(run)
         return run
 
     def _need_contrast(self, what: str) -> None:
@@ -140,11 +152,72 @@ class ScoredCircuit:
             raise PathalgError(f"{what} needs a circuit found under the contrast rule: give a baseline")
 
 
+def of_paths(run: TracedRun, paths: Sequence[Path]) -> ScoredCircuit:
+    table, scores = score_edges(run)
+    mask = torch.zeros_like(table.exists)
+    for sender, reader in (edge for path in paths for edge in edges_of(path)):
+        mask[table.sender_of[sender], table.reader_of[reader]] = True
+    chosen = Selection(run.graph, select(run.graph, paths).automaton, f"circuit of {counted(len(paths), 'path')}")
+    return ScoredCircuit(chosen, run, table, scores, mask, tuple(paths))
+
+
+def of_edges(run: TracedRun, count: int | None, refine: bool) -> ScoredCircuit:
+    """The circuit of the edges with the largest scores. With `refine`, the more faithful of the two circuits that
+    plain and refined scores give."""
+    candidates = _candidates(run, count, refine)
+    if not refine:
+        return candidates[0]
+    plain, other = candidates
+    plain_share, other_share = (each.own_faithfulness or 0.0 for each in candidates)  # an empty circuit keeps nothing
+    if other.paths and abs(1 - other_share) < abs(1 - plain_share):
+        return replace(other, rejected=plain_share)
+    return replace(plain, rejected=other_share)
+
+
+def best_curve(run: TracedRun, refine: bool) -> Faithfulness:
+    """With `refine`, whichever of the curves of plain and refined scores stays closer to 1."""
+    curves = [each.curve(run) for each in _candidates(run, None, refine)]
+    best, *others = sorted(curves, key=lambda curve: curve.cmd)
+    return replace(best, rejected=others[0].cmd) if others else best
+
+
+def _candidates(run: TracedRun, count: int | None, refine: bool) -> list[ScoredCircuit]:
+    """The circuit that plain scores give, and with `refine`, the one that refined scores give."""
+    if refine and not run.graph.rule.uses_baseline:
+        raise PathalgError("--refine improves edge scores by patching: give a baseline")
+    if refine:
+        _need_change(run)
+    table, plain = score_edges(run)
+
+    def chosen_by(scores: Tensor, is_refined: bool) -> ScoredCircuit:
+        mask = _default_edges(table, scores) if count is None else table.highest(scores.abs(), count)
+        paths = Selection(run.graph, table.automaton(mask), f"circuit of {counted(int(mask.sum()), 'edge')}")
+        return ScoredCircuit(paths, run, table, scores, mask, is_refined=is_refined)
+
+    circuits = [chosen_by(plain, False)]
+    if refine:
+        circuits.append(chosen_by(refined(run, table, plain), True))
+    return circuits
+
+
+def _default_edges(table: EdgeTable, scores: Tensor) -> Tensor:
+    """The usual number of edges, doubled until they hold a whole path. All of them always do."""
+    count = DEFAULT_EDGES
+    while not (mask := table.highest(scores.abs(), count)).any():
+        count *= 2
+    return mask
+
+
+def _need_change(run: TracedRun) -> None:
+    if abs(run.output) < LEAST_CHANGE:
+        raise PathalgError("faithfulness is a share of the change from the baseline, and there is none: use another")
+
+
 def faithfulness_curve(run: TracedRun, table: EdgeTable, scores: Tensor) -> Faithfulness:
-    """Edges are taken by magnitude, at random, and by their score in the direction of the effect."""
+    """Edges are taken by the magnitude of their scores, at random, and by the scores themselves, highest first."""
     chance = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0))
     counts = [int(share * int(table.exists.sum())) for share in SHARES]
-    orders = (scores.abs(), chance, scores if run.output > 0 else -scores)
+    orders = (scores.abs(), chance, scores)
     masks = [table.highest(order, count) for order in orders for count in counts]
     experiments = [keeping_edges(run, table, mask, restore=True) for mask in masks]
     outcome = conduct(run, experiments, run.measure, Replacement())

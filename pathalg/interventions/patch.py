@@ -32,6 +32,8 @@ PREDICTIONS = 5  # listed before and after
 
 @dataclass(frozen=True)
 class Experiment:
+    """One patched run of the model. `last_stream` computes it for a batch, from the two recorded runs."""
+
     last_stream: Callable[[Batch, Recording], Tensor]
     graph: Graph
     vectors: int  # held at each position
@@ -40,6 +42,8 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The measure in each row, without and with each of several experiments."""
+
     clean: Tensor  # [row]
     replaced: Tensor  # with the replacement on all paths
     patched: Tensor  # [experiment, row]
@@ -66,6 +70,7 @@ def keeping_edges(run: TracedRun, table: EdgeTable, mask: Tensor, restore: bool 
 
 
 def conduct(run: TracedRun, experiments: Sequence[Experiment], measure: Measure, replacement: Replacement) -> Outcome:
+    """Run experiments batch by batch, so that they share each batch's forward passes."""
     graphs = list(dict.fromkeys(each.graph for each in experiments))
     feeds = {graph: replacement.prepared(run, graph) for graph in graphs}
     first_row: list[Tensor] = []
@@ -111,6 +116,7 @@ def both_ways(run: TracedRun, sets: Sequence[Selection]) -> list[tuple[float, fl
 
 
 def patchable(run: TracedRun, replacement: Replacement | None = None) -> TracedRun:
+    """The run under `contrast`, or a refusal if it lacks the baseline that the patch needs."""
     if (replacement is None or replacement.needs_baseline) and not run.has_baseline:
         others = "" if replacement is None or isinstance(replacement, Scaled) else ", or use --replacement zero or mean"
         raise PathalgError(f"patching needs a baseline to take inputs from: give one (--baseline){others}")
@@ -137,16 +143,21 @@ def patch(
         if isinstance(paths, str) and SLOT in paths:
             raise PathalgError(f"the pattern has {SLOT}: say what to put there, as in --each head")
         sets = {"": run.select(paths)}
-        binding: Binding | None = run.bind(sets[""], by_tokens=feed.needs_baseline)
     else:
-        (sets, layout), binding = for_each(run, paths, each, everywhere=not feed.needs_baseline), None
-    experiments = [replace(experiment(run, chosen, feed, binding), restore=restore) for chosen in sets.values()]
-    outcome = conduct(run, experiments, measured, feed)
+        sets, layout = for_each(run, paths, each, everywhere=not feed.needs_baseline)
+    crossing = {name: run.select(f"through {chosen.text}") for name, chosen in sets.items() if _is_bare_step(chosen)}
+    # A bare step often has no path from a token that differs, and its result says what to make of that.
+    binding = run.bind(sets[""], by_tokens=feed.needs_baseline and not crossing) if each is None else None
+    experiments = [experiment(run, chosen, feed, binding) for chosen in sets.values()]
+    experiments += [experiment(run, chosen, feed) for chosen in crossing.values()]
+    outcome = conduct(run, [replace(one, restore=restore) for one in experiments], measured, feed)
+    unpatched = outcome.replaced if restore else outcome.clean
+    through = dict(zip(crossing, (outcome.patched[len(sets) :] - unpatched).mean(1).tolist(), strict=True))
     setting = Setting(question, measured.quantity(run.question.target, run.question.versus), feed.words)
 
     patches = {}
-    for (name, chosen), patched in zip(sets.items(), outcome.patched, strict=True):
-        effect = patched - (outcome.replaced if restore else outcome.clean)
+    for (name, chosen), patched in zip(sets.items(), outcome.patched[: len(sets)], strict=True):
+        effect = patched - unpatched
         comparable = each is None and measured is run.measure and feed.needs_baseline
         columns = {"clean": outcome.clean, "baseline": outcome.replaced, "patched": patched, "effect": effect}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
@@ -154,6 +165,7 @@ def patch(
             **{name: float(column.mean()) for name, column in columns.items()},
             standard_error=standard_error(effect),
             contrast=_contrast(run, chosen, binding) if comparable else None,
+            through=through.get(name),
             pattern=chosen.text,
             restore=restore,
             measure=measured.name,
@@ -166,6 +178,16 @@ def patch(
     if each is None:
         return patches[""]
     return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).text, layout)
+
+
+def _is_bare_step(paths: Selection) -> bool:
+    """Whether a pattern is one word that names steps, such as `9.9` or `m3,m4`. That means only the paths with no other
+    step, though someone who patches it may well mean all the paths that cross it."""
+    pattern = paths.pattern
+    if pattern is None or pattern.has_clauses or len(pattern.words) > 1:
+        return False
+    (word,) = pattern.words
+    return not (word.optional or word.repeats) and all(name.kind in ("head", "m", "f") for name in word.names)
 
 
 def _replacement(name: object, scale: object) -> Replacement:

@@ -17,7 +17,7 @@ from pathalg.paths.circuit_file import is_circuit_file, read_circuit
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
 from pathalg.paths.notation import EVERYTHING, Name, Pattern, PositionClass, Where, parse
-from pathalg.text import counted, magnitude
+from pathalg.text import magnitude
 
 MAX_TERMS = 100_000
 
@@ -135,8 +135,7 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> Select
         paths = _under_rule_of(graph, paths)
     if is_circuit_file(paths):
         saved = read_circuit(paths, graph.shape)
-        edges = saved.automaton(graph)
-        return Selection(graph, edges, f"circuit of {counted(len(saved.scores), 'edge')}", rule_given)
+        return Selection(graph, saved.automaton(graph), saved.text, rule_given)
     if isinstance(paths, str | Path):
         return _of_pattern(graph, str(paths), rule_given)
     if not isinstance(paths, Iterable) or isinstance(paths, bytes):

@@ -108,7 +108,7 @@ def of_circuit(circuit: ScoredCircuit, names: object) -> Flow:
 
 
 def of_saved_circuit(saved: SavedCircuit, names: object) -> Flow:
-    caption = [f"{visible(saved.shape.name)}: a circuit of {counted(len(saved.scores), 'edge')}"]
+    caption = [f"{visible(saved.shape.name)}: a {saved.text}"]
     return _of_edges(lower(saved.shape, CONTRAST), saved.scores, caption, names)
 
 

@@ -96,6 +96,8 @@ class Patch(Result, Facade[Setting]):
         standard_error: Of the effect, over rows, or None for one row.
         contrast: The sum of the set's paths, for comparison. It is None where that would answer another question:
             for a zero or mean replacement, or a measure that is not the run's own.
+        through: For a pattern that is one bare head, MLP or other step, such as "9.9", the effect of the same
+            experiment on all the paths that cross it, "through 9.9". For any other set it is None.
         pattern: The set.
         restore: Whether the set kept the prompt's input, and all other paths got the replacement.
         measure: The measure's name.
@@ -109,7 +111,7 @@ class Patch(Result, Facade[Setting]):
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> patch = pa.patch(run, "through 0.7")
         >>> round(patch.clean, 1), round(patch.patched, 1), round(patch.effect, 1)
-        (7.2, 6.0, -1.2)
+        (-1.4, -2.4, -1.0)
     """
 
     clean: float
@@ -118,6 +120,7 @@ class Patch(Result, Facade[Setting]):
     effect: float
     standard_error: float | None
     contrast: float | None
+    through: float | None
     pattern: str
     restore: bool
     measure: str
@@ -129,7 +132,7 @@ class Patch(Result, Facade[Setting]):
 
     def records(self) -> list[Record]:
         """The figures, as one dict."""
-        names = ("pattern", "clean", "baseline", "patched", "effect", "standard_error", "contrast")
+        names = ("pattern", "clean", "baseline", "patched", "effect", "standard_error", "contrast", "through")
         return [{name: getattr(self, name) for name in names}]
 
     def _fields(self) -> Record:
@@ -145,13 +148,24 @@ class Patch(Result, Facade[Setting]):
             f"effect (patched less {'baseline' if self.restore else 'clean'})": self.effect,
             "its standard error": self.standard_error,
             "the sum of the set's paths": self.contrast,
+            f"effect for 'through {self.pattern}'": self.through,
         }
         rows = [{"figure": name, "value": value} for name, value in figures.items() if value is not None]
         below = [
             f"predictions {when}: " + ", ".join(unbroken(f"{quoted(p['token'])} {p['probability']:.2g}") for p in top)
             for when, top in (self.predictions or {}).items()
         ]
-        return Table(self._inner.lines(self.pattern, self.restore), rows, below)
+        above = self._inner.lines(self.pattern, self.restore)
+        if self.through is not None:
+            above.append(_bare_step_note(self.pattern))
+        return Table(above, rows, below)
+
+
+def _bare_step_note(pattern: str) -> str:
+    return (
+        f"'{pattern}' is only the paths that go from the embedding through it to the logits, with no other step. "
+        f"Patching its whole output is 'through {pattern}', and that effect is given too."
+    )
 
 
 def _settings(patch: Patch) -> Record:
@@ -214,7 +228,9 @@ class Sweep(Result, Facade[Grid | Senders]):
     def records(self) -> list[Record]:
         """One dict for each sender."""
         return [
-            {"sender": name, "effect": p.effect, "standard_error": p.standard_error} for name, p in self.patches.items()
+            {"sender": name, "effect": p.effect, "standard_error": p.standard_error}
+            | ({} if p.through is None else {"through": p.through})
+            for name, p in self.patches.items()
         ]
 
     @property
@@ -232,10 +248,13 @@ class Sweep(Result, Facade[Grid | Senders]):
                 "sender": name,
                 "effect": effect,
                 "s.e.": None if p.standard_error is None else number(p.standard_error, ""),
+                "through": p.through,
             }
             for (name, p), effect in zip(ordered, decimals([p.effect for _, p in ordered]), strict=True)
         ]
         below = [f"clean {number(self.clean)}, baseline {number(self.baseline)}"]
+        if self._first.through is not None:
+            below.append(_bare_step_note(self.pattern))
         if isinstance(self._inner, Grid) and self._inner.in_stream:
             below.append("Each patch takes only the paths that are at one position as the stream enters one layer.")
         return Table(inner(self._first).lines(self.pattern, self._first.restore), rows, below)
@@ -259,8 +278,8 @@ class Faithfulness(Result, Facade[Question]):
             edges taken by magnitude (`faithfulness`), at `random`, and by `signed` score.
         cpr: MIB's circuit performance ratio, the area under f with edges taken by signed score. Higher is better.
         cmd: MIB's circuit-model distance, the area under |1 − f| with edges taken by magnitude. Lower is better.
-        area: The area under f with edges taken by magnitude.
-        distance: The same as `cmd`.
+        refined: Whether the edges were taken by refined scores.
+        rejected: If plain and refined scores were both tried, the `cmd` of those that were not kept.
 
     Example:
         >>> text = "She saw the {} ship. It was a green"
@@ -271,14 +290,8 @@ class Faithfulness(Result, Facade[Question]):
 
     points: tuple[Point, ...]
     _inner: Question
-
-    @property
-    def area(self) -> float:
-        return self._area([p.faithfulness for p in self.points])
-
-    @property
-    def distance(self) -> float:
-        return self._area([abs(1 - p.faithfulness) for p in self.points])
+    refined: bool = False
+    rejected: float | None = None
 
     @property
     def cpr(self) -> float:
@@ -286,7 +299,7 @@ class Faithfulness(Result, Facade[Question]):
 
     @property
     def cmd(self) -> float:
-        return self.distance
+        return self._area([abs(1 - p.faithfulness) for p in self.points])
 
     def records(self) -> list[Record]:
         """One dict for each size."""
@@ -300,12 +313,11 @@ class Faithfulness(Result, Facade[Question]):
     def _fields(self) -> Record:
         return {
             **self._inner.fields(),
-            "area": self.area,
-            "distance": self.distance,
+            "refined": self.refined,
             "cpr": self.cpr,
             "cmd": self.cmd,
-            "random_area": self._area([p.random for p in self.points]),
-            "random_distance": self._area([abs(1 - p.random) for p in self.points]),
+            "random_cpr": self._area([p.random for p in self.points]),
+            "random_cmd": self._area([abs(1 - p.random) for p in self.points]),
             "points": self.records(),
         }
 
@@ -314,9 +326,11 @@ class Faithfulness(Result, Facade[Question]):
         below = [
             "f is the share of the effect that a circuit keeps.",
             "Edges are taken by magnitude, at random, or by signed score.",
-            f"area under f: {areas['area']:.3f} (random: {areas['random_area']:.3f})",
-            f"CMD, the area under |1 - f|: {self.cmd:.3f} (random: {areas['random_distance']:.3f})",
-            f"CPR, the area under f by signed score: {self.cpr:.3f}",
+            f"CMD, the area under |1 - f|: {self.cmd:.3f} (random: {areas['random_cmd']:.3f})",
+            f"CPR, the area under f by signed score: {self.cpr:.3f} (random: {areas['random_cpr']:.3f})",
         ]
+        if self.rejected is not None:
+            kept, other = ("refined", "plain") if self.refined else ("plain", "refined")
+            below.append(f"The {kept} scores were kept: the {other} ones gave a CMD of {self.rejected:.3f}.")
         rows = [record | {"share": f"{record['share']:.1%}"} for record in self.records()]
         return Table(self._inner.lines(), rows, below)
