@@ -267,18 +267,6 @@ def test_a_parent_folder_opens_every_layer_and_a_file_opens_one(monkeypatch):
     assert [read(source)[0].layer for source in (".", "sae.safetensors", "cfg.json", "../layers.0")] == [1, 1, 1, 0]
 
 
-@pytest.mark.parametrize("write", [sae, gemma_scope_1])
-def test_weights_are_mapped_and_a_change_to_them_is_noticed(tmp_path, write):
-    [file] = [file for file in write(tmp_path).iterdir() if file.suffix != ".json"]
-    [dictionary] = read(file)
-    dictionary.verify()
-    with file.open("r+b") as stream:
-        stream.write(bytes(file.stat().st_size))
-    assert not dictionary.W_enc.any() and not dictionary.W_dec.any()
-    with pytest.raises(PathalgError, match="changed"):
-        pickle.loads(pickle.dumps(dictionary)).verify()
-
-
 def test_only_the_decoder_rows_of_firing_features_are_touched(tmp_path):
     w = load_file(sae(tmp_path) / WEIGHTS)
     w["b_enc"][7], w["W_dec"][7] = -100, torch.nan

@@ -60,7 +60,6 @@ class Activations:
         if kind == "m":
             return self.mlps[layer].tensors["activations"]
         (dictionary,) = (d for d in self.weights.dictionaries if d.layer == layer)
-        dictionary.verify()
         entering = self.attention[layer]
         on_stream = {
             "resid_pre": entering.x,

@@ -183,7 +183,6 @@ class Batch:
             wanted = ("f", dictionary.layer) in split and not dictionary.site.startswith("resid")
             if wanted and part.component.members[0] == Mlp(dictionary.layer):
                 if dictionary.layer not in self._dictionaries:
-                    dictionary.verify()
                     self._dictionaries[dictionary.layer] = split_mlp(dictionary, part)
                 return self._dictionaries[dictionary.layer]
         return part.component.split(part, split)
@@ -191,6 +190,5 @@ class Batch:
     def _on_stream(self, layer: int, stream: Tensor) -> Linearised:
         if layer not in self._dictionaries:
             (dictionary,) = (d for d in self.weights.dictionaries if d.layer == layer)
-            dictionary.verify()
             self._dictionaries[layer] = split_stream(dictionary, self.with_flag(stream), self.slots)
         return self._dictionaries[layer]

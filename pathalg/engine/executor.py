@@ -94,8 +94,6 @@ class Executor:
 
     def batch(self, rows: range, whole: bool = False) -> Batch:
         self.weights.verify()
-        for dictionary in self.weights.dictionaries:
-            dictionary.verify()
         if (rows, whole) in self._kept:
             return self._kept[rows, whole]
         batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, whole)

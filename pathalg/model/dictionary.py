@@ -10,7 +10,6 @@ A transcoder's output lives in another space than its input, so there N is not u
 are kept apart from the matrices so that those can stay mapped from their files, uncopied.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -61,4 +60,3 @@ class Dictionary(Generic[W]):
     gain: W | None = None
     decoder_gain: W | None = None
     normalisation: Normalisation = "none"
-    verify: Callable[[], None] = in_memory  # raises if a mapped file has changed since it opened

@@ -49,7 +49,7 @@ def read_dictionaries(
         tensors = Tensors(found.file.fetch(), found.name, network.d_model)
         weights = found.read(tensors)
         tensors.check_all_taken()
-        dictionaries.append(Dictionary(name=found.name, verify=tensors.unchanged.verify, **site, **weights))
+        dictionaries.append(Dictionary(name=found.name, **site, **weights))
     for other in sorted({found.model for found, _ in by_layer.values() if _differ(found.model, model_name)}):
         first = next(found.name for found, _ in by_layer.values() if found.model == other)
         warn(

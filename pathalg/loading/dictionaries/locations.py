@@ -13,7 +13,6 @@ from typing import Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.files import reason
-from pathalg.loading.store import Hub
 from pathalg.text import visible
 
 _HUB_NAME = r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/+([^@?]*))?(?:(?:@|\?revision=)(\w[\w./-]*))?"
@@ -90,7 +89,6 @@ class Repository:
     def __init__(self, name: str, revision: str | None, options: Mapping[str, Any]) -> None:
         self.name, self.revision = name, revision
         self.options: dict[str, Any] = {**options, "revision": revision}
-        self.store = Hub(name, self.options)
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -150,10 +148,12 @@ class OnHub(Location):
         return sorted({f.removeprefix(prefix).split("/")[0] for f in self.repository.files if f.startswith(prefix)})
 
     def fetch(self) -> Path:
-        file = self.repository.store.find(str(self.inside))
-        if file is None:
-            raise PathalgError(f"cannot fetch {self}: check the name and the network")
-        return file
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.repository.name, str(self.inside), **self.repository.options))
+        except Exception as error:  # the network raises many kinds
+            raise PathalgError(f"cannot fetch {self} ({reason(error)}): check the name and the network") from None
 
     def follow(self, reference: str) -> Location:
         if reference.startswith("hf://"):

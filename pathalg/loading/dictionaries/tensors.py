@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pathalg.errors import PathalgError, brief
-from pathalg.files import Unchanged, reason
+from pathalg.files import reason
 from pathalg.loading.checkpoint import read_file
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -22,7 +22,6 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Tensors:
     def __init__(self, file: Path, name: str, d_model: int) -> None:
         self.name, self.d_model = name, d_model
-        self.unchanged = Unchanged(file)
         if file.suffix not in (".npz", ".safetensors"):
             raise pickled(name)
         self.from_npz = file.suffix == ".npz"
