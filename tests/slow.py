@@ -7,16 +7,16 @@ import networkx as nx
 import torch
 from hypothesis import strategies as st
 
-from pathalg.model.nodes import POS, Head, Logits, Mlp, Path, Source, Step
+from pathalg.model.nodes import PAST_THE_STREAM, POS, Logits, Node, Path, Step
 
 
 @cache
 def every_path(model, rule):
     graph = model.graph(rule)
     return [
-        Path(source, tuple(Step(to, port) for _, to, port in edges if isinstance(to, Head | Mlp)), rule)
+        Path(source, tuple(Step(to, port) for _, to, port in edges if isinstance(to, Node)), rule)
         for source in graph
-        if isinstance(source, Source)
+        if isinstance(source, Node) and not graph.in_degree(source)
         for edges in nx.all_simple_edge_paths(graph, source, Logits())
     ]
 
@@ -124,7 +124,7 @@ def values(model, run, resolved=False):
     paths += [Path(POS, path.steps, run.rule) for path in paths if trace.graph.unequal]
     return {
         Path(path.source, path.steps, run.rule, places): float(
-            (x if path.source.kind == "bU" else x * trace.covector).sum() / trace.n_rows
+            (x if path.source in PAST_THE_STREAM else x * trace.covector).sum() / trace.n_rows
         )
         for path in paths
         for places, x in vectors(path.source, path.steps)

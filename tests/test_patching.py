@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import pathalg as pa
 from pathalg.layers import transformer
 from pathalg.model.examples import Tokens
-from pathalg.model.nodes import Head, Logits, Path, Source, Step
+from pathalg.model.kinds import HEAD
+from pathalg.model.nodes import TOK, Logits, Node, Path, Step
 from pathalg.results.figures import Point
 
 # Random patterns are often empty or zero, and the paths of a random model cancel.
@@ -30,7 +31,7 @@ def unrolled(model, inside):
 
     def stream(n, steps, written):
         if n == 0:
-            paths = (Path(Source("tok"), steps, "contrast", (at, *written)) for at in range(len(IDS)))
+            paths = (Path(TOK, steps, "contrast", (at, *written)) for at in range(len(IDS)))
             return torch.stack([inputs[int(inside(path)), at] for at, path in enumerate(paths)])
         rows = []
         for at in range(len(IDS)):
@@ -172,7 +173,9 @@ def test_an_edges_score_is_the_sum_of_the_paths_over_it(name, rule):
     assert {(a, (b, port)) for a, b, port in graph.edges} == {hop for path in values for hop in hops(path)}
     for a, b, port, score in graph.edges(keys=True, data="score"):
         assert score == pytest.approx(sum(v for path, v in values.items() if (a, (b, port)) in hops(path)), abs=1e-9)
-    assert graph.nodes["1.0"]["score"] == pytest.approx(sum(v for p, v in values.items() if Head(1, 0) in p.nodes))
+    assert graph.nodes["1.0"]["score"] == pytest.approx(
+        sum(v for p, v in values.items() if Node(HEAD, 1, 0) in p.nodes)
+    )
 
 
 @pytest.mark.parametrize("count", [8, 15, 30])

@@ -15,7 +15,8 @@ from conftest import program
 
 import pathalg as pa
 from pathalg.model.graph import lower
-from pathalg.model.nodes import Head, Mlp, Path, Source, Step, Unit
+from pathalg.model.kinds import HEAD, MLP, NEURON
+from pathalg.model.nodes import TOK, Node, Path, Step
 from pathalg.model.rules import CONTRAST
 from pathalg.rendering import charts, circuits, style
 from pathalg.rendering.layout import laid_out
@@ -159,9 +160,13 @@ def test_a_caption_can_be_left_out(cli):
 
 
 def neuron_diagram(*positions):
-    ends = [*(Unit(Mlp(10), "m", index) for index in (2326, 423, 7)), Unit(Mlp(9), "m", 2967), Mlp(11)]
-    steps = [(Step(Mlp(0)), Step(Head(9, 1), "v"), Step(end)) for end in ends]
-    paths = [(Path(Source("tok"), way, "contrast", positions or None), 2.5 - i) for i, way in enumerate(steps)]
+    ends = [
+        *(Node(MLP, 10).part(NEURON, index) for index in (2326, 423, 7)),
+        Node(MLP, 9).part(NEURON, 2967),
+        Node(MLP, 11),
+    ]
+    steps = [(Step(Node(MLP, 0)), Step(Node(HEAD, 9, 1), "v"), Step(end)) for end in ends]
+    paths = [(Path(TOK, way, "contrast", positions or None), 2.5 - i) for i, way in enumerate(steps)]
     return circuits.of_paths(lower(pa.load("12x12+mlp").shape, CONTRAST), paths, ["years"], list("abcd"), None)
 
 
@@ -207,7 +212,7 @@ def test_charts_put_each_number_at_its_label():
     axes = charts.layer_by_position({("l1", "$a"): 2.0, ("l0", "b$"): -1.0}, ["l0", "l1"], ["$a", "b$"], "", "").axes[0]
     assert axes.images[0].get_array().tolist() == [[None, -1.0], [2.0, None]]
     assert [label.get_text() for label in axes.get_xticklabels() + axes.get_yticklabels()] == ["$a", "b$", "l0", "l1"]
-    grid = charts.layer_by_head({Head(3, 1): 1.0, Mlp(4): -2.0}, "").axes[0].images[0].get_array()
+    grid = charts.layer_by_head({Node(HEAD, 3, 1): 1.0, Node(MLP, 4): -2.0}, "").axes[0].images[0].get_array()
     assert grid.tolist() == [[None, 1.0, None], [None, None, -2.0]]
     bars = charts.paired_bars(["x", "y"], [1, -2], [3, 4], ("one", "other"), "", "").axes[0].patches
     assert [bar.get_width() for bar in sorted(bars, key=lambda bar: bar.get_y())] == [1, 3, -2, 4]

@@ -173,9 +173,8 @@ def test_a_float32_proof_survives_attention_that_underflows(positions):
     assert [row.path for row in proven] == [row.path for row in pa.rank(double, top=50, positions=positions)]
 
 
-def test_heavy_cancelling_is_warned_of():
-    with pytest.warns(pa.PathalgWarning, match="cancel heavily"):
-        pa.rank(pa.trace(adversarial("cancel", 0), IDS, 3), "order 1-3")
+def test_heavy_cancelling_is_noted():
+    assert "cancel heavily" in str(pa.rank(pa.trace(adversarial("cancel", 0), IDS, 3, measure="logit"), "order 1-3"))
 
 
 def test_a_search_that_stops_early_says_so_and_claims_no_proof(monkeypatch):

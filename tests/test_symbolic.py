@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import pathalg as pa
 from pathalg.layers.norm import NormMap
-from pathalg.model.nodes import Head
+from pathalg.model.kinds import HEAD
+from pathalg.model.nodes import Node
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.scores import pair_term
 
@@ -46,13 +47,13 @@ def run_matrices(model, run):
     one_hot = torch.eye(20).double()
     found["t"] = (one_hot[IDS] - one_hot[OTHER] * (run.rule == "contrast")).view(-1, 1)
     for source, vector in slow.source_vectors(trace).items():
-        name = {"pos": "p", "bm": "b_M"}.get(source.kind, source.kind)
-        found[name if source.layer is None else f"{name}^{source.layer}"] = vector.reshape(-1, 1)
+        name = {"pos": "p", "bm": "b_M"}.get(source.kind.letter, source.kind.letter)
+        found[name if not source.kind.numbers else f"{name}^{source.layer}"] = vector.reshape(-1, 1)
     output = hf(torch.tensor([IDS]), output_attentions=True, output_hidden_states=True)
     for step, apply in slow.step_maps(trace).items():
         node = step.node
         found[f"{step.port.upper()}^{node}" if step.port else f"M^{node.layer}"] = apply(basis).flatten(1).T
-        if isinstance(node, Head):
+        if node.is_head:
             block, rows = hf.transformer.h[node.layer], slice(12 * node.index, 12 * node.index + 12)
             scale = (output.hidden_states[node.layer][0].var(-1, unbiased=False) + 1e-5).rsqrt()
             found[f"A^{node}"] = (output.attentions[node.layer][0, node.index] * scale).double()
@@ -64,7 +65,7 @@ def run_matrices(model, run):
 @pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
 def test_a_term_with_the_runs_matrices_is_its_value(rule):
     model = tiny.model("gpt2")
-    run = pa.trace(model, IDS, 3, baseline=OTHER, rule=rule)
+    run = pa.trace(model, IDS, 3, baseline=OTHER, rule=rule, measure="logit")
     found, outside = run_matrices(model, run)
     for path in [p for p in slow.every_path(model, rule) if str(p) != "bU"][::3]:
         term = dense(pa.expand(model, path, rule=rule).expr, lambda s: found[s.name], {"n_pos": len(IDS)})
@@ -100,7 +101,7 @@ def test_a_score_term_is_evaluated_as_the_docs_say():
     pairs = [pair for pair in pa.scores(model, "1.1", IDS, key=1).pairs if "pos" not in (pair["query"], pair["key"])]
     assert len(pairs) == 9
     for pair in pairs:
-        term = pair_term(Head(1, 1), paths[pair["query"]], paths[pair["key"]])
+        term = pair_term(Node(HEAD, 1, 1), paths[pair["query"]], paths[pair["key"]])
         A_q, A_k, W = (dense(factor, lambda s: found[s.name], {"n_pos": 4}) for factor in term.args)
         assert float((A_q @ t @ W @ t.T @ A_k.T)[3, 1]) == pytest.approx(pair["value"], abs=1e-9)
 

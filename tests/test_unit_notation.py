@@ -93,8 +93,8 @@ def test_loading_a_dictionary_changes_no_unsplit_output(model):
     [
         ("tok m1.20", "tok m1.20\n    ^^^^^ no neuron m1.20: "),
         ("tok m0.9-3", "    ^^^^^^ this range runs backward: write 3-9"),
-        ("m0.3:q", "    ^^ only a head has ports"),
-        ("m0.bias", "^^^^^^^ only an MLP with biases has this, under the frozen rule"),
+        ("m0.3:q", "    ^^ m0.3 has no ports"),
+        ("m0.bias", "^^^^^^^ under the contrast rule the neurons leave nothing over"),
         ("f1.3", "^^^^ no feature f1.3: the dictionary has features 0 to 2"),
         ("f2.0", "no dictionary for f2.0: those loaded are f0, f1"),
         ("m1.0,f1.0", "its neurons or its features, but not both"),

@@ -16,7 +16,7 @@ from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.loading.model import Model
 from pathalg.model.examples import Tokens
-from pathalg.model.nodes import Head
+from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.questions.reader import single_prompt
 from pathalg.results.table import Record, Result, Table
@@ -87,8 +87,8 @@ def attention(
 
 
 def head_patterns(
-    weights: Weights, sequences: Sequence[Sequence[int]], heads: Collection[Head]
-) -> tuple[dict[Head, Tensor], dict[Head, Tensor]]:
+    weights: Weights, sequences: Sequence[Sequence[int]], heads: Collection[Node]
+) -> tuple[dict[Node, Tensor], dict[Node, Tensor]]:
     """Each head's pattern [batch, destination, source], and the norms of its values [batch, source], on sequences of
     one length."""
     runs = [[Tokens.plain(tuple(ids)) for ids in sequences]]
@@ -96,7 +96,7 @@ def head_patterns(
     return {head: patterns[head][0] for head in heads}, {head: sizes[head][0] for head in heads}
 
 
-def row_patterns(run: TracedRun, row: int, heads: Collection[Head]) -> dict[Head, Tensor]:
+def row_patterns(run: TracedRun, row: int, heads: Collection[Node]) -> dict[Node, Tensor]:
     """Each head's pattern in one row, as [run, query, key] over its slots."""
     example, weights = run.rows[row].examples[0], run.executor.weights
     runs = [[example.prompt], [example.baseline]] if example.baseline else [[example.prompt]]
@@ -106,8 +106,8 @@ def row_patterns(run: TracedRun, row: int, heads: Collection[Head]) -> dict[Head
 
 
 def _attend(
-    weights: Weights, embedded: Embedded, heads: Collection[Head]
-) -> tuple[dict[Head, Tensor], dict[Head, Tensor]]:
+    weights: Weights, embedded: Embedded, heads: Collection[Node]
+) -> tuple[dict[Node, Tensor], dict[Node, Tensor]]:
     """A forward pass as far as the last of the heads. Their patterns are [run, batch, query, key], and the norms of
     their values [run, batch, key]."""
     patterns, sizes = {}, {}
@@ -124,5 +124,5 @@ def _attend(
     return patterns, sizes
 
 
-def virtual_pattern(patterns: dict[Head, Tensor], heads: Sequence[Head]) -> Tensor:
+def virtual_pattern(patterns: dict[Node, Tensor], heads: Sequence[Node]) -> Tensor:
     return reduce(matmul, (patterns[head] for head in reversed(heads)))

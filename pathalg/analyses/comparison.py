@@ -7,7 +7,7 @@ from pathalg.engine.follow import path_values
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import Path, whole_of
+from pathalg.model.nodes import Path
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import Comparison
@@ -52,8 +52,10 @@ def compare(
 
 def _check_same_units(first: TracedRun, second: TracedRun, kind: str, layer: int) -> None:
     """Neurons and features are matched by number."""
-    if kind == "m":
-        ours, theirs = first.graph.shape.d_mlp, second.graph.shape.d_mlp
+    if kind != "f":
+        ours, theirs = (
+            one.n_parts for run in (first, second) for one in run.graph.shape.of(kind) if one.layer == layer
+        )
         if ours != theirs:
             raise PathalgError(
                 f"m{layer} has {ours:,} neurons in one model and {theirs:,} in the other, so their numbers do not "
@@ -70,7 +72,7 @@ def _check_same_units(first: TracedRun, second: TracedRun, kind: str, layer: int
 
 def _means(run: TracedRun, graph: Graph, resolution: Resolution, paths: list[Path]) -> list[float]:
     """A path from `pos` is zero in a run with no unequal pair, which has no such source."""
-    present = [path for path in paths if all(whole_of(node) in graph.stage_of for node in path.nodes)]
+    present = [path for path in paths if all(node.whole in graph.stage_of for node in path.nodes)]
 
     def work(batch: Batch) -> Tensor:
         return path_values(batch, graph, batch.labels(resolution), present, run.executor.memory // 2)

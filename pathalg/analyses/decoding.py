@@ -20,7 +20,7 @@ from pathalg.layers.products import affine
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, whole_of, word
+from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, word
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import UNRESOLVED, Template, held
 from pathalg.paths.selection import Paths, Selection
@@ -142,7 +142,7 @@ def _mask(batch: Batch, where: Where | None) -> Tensor:
 
 def _maps(batch: Batch, graph: Graph, step: Step) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
     """A step's map and its transpose. Those of a feature that never fires are zero."""
-    blocks = batch.stages(graph)[graph.stage_of[whole_of(step.node)]].blocks
+    blocks = batch.stages(graph)[graph.stage_of[step.node.whole]].blocks
     found = [(b, unit) for b in blocks if step.port in b.ports and (unit := b.members.unit_of(step.node)) is not None]
     if not found:
         return torch.zeros_like, torch.zeros_like

@@ -15,7 +15,8 @@ from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
 from pathalg.loading.model import Model
-from pathalg.model.nodes import Head
+from pathalg.model.kinds import HEAD
+from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
 from pathalg.results.roles import LOOKS, role_of
@@ -26,7 +27,7 @@ QUICK_PERIOD, LEAST_PERIOD = 16, 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Heads(Result, Facade[dict[tuple[Head, ...], Tensor]]):
+class Heads(Result, Facade[dict[tuple[Node, ...], Tensor]]):
     """Scores that say what kind of head each is.
 
     Attributes:
@@ -45,7 +46,7 @@ class Heads(Result, Facade[dict[tuple[Head, ...], Tensor]]):
     heads: list[Record]
     first_loss: float
     repeat_loss: float
-    _inner: dict[tuple[Head, ...], Tensor]  # the eigenvalues of each one's OV circuit, in the order of `heads`
+    _inner: dict[tuple[Node, ...], Tensor]  # the eigenvalues of each one's OV circuit, in the order of `heads`
     _about: list[str]
 
     def records(self) -> list[Record]:
@@ -85,7 +86,7 @@ def heads(model: Model, head: str | None = None, *, offset: int = 0) -> Heads:
     round_trip, overlap = weights.W_U @ weights.W_E, weights.W_E.T @ weights.W_E
     records, eigenvalues = [], {}
 
-    def add(virtual: tuple[Head, ...], values: Tensor, look: Tensor, match: float | None, via: Head | None) -> None:
+    def add(virtual: tuple[Node, ...], values: Tensor, look: Tensor, match: float | None, via: Node | None) -> None:
         name, eigenvalues[virtual] = " ".join(map(str, virtual)), values.cpu()
         scores = {"copying": float(positivity(values)), **dict(zip(LOOKS, look.tolist(), strict=True))}
         records.append({"head": name, **scores, "induction_qk": match, "via": via and str(via)})
@@ -102,24 +103,24 @@ def heads(model: Model, head: str | None = None, *, offset: int = 0) -> Heads:
         via, matches = None, [None] * shape.n_heads
         if layer:
             # The induction term is W_E W_QK (W_E W_OV^via)ᵀ: does a query match the token before its key?
-            via = Head(*divmod(int(torch.cat(looks[:layer])[:, 0].argmax()), shape.n_heads))
+            via = Node(HEAD, *divmod(int(torch.cat(looks[:layer])[:, 0].argmax()), shape.n_heads))
             keys = weights.ov((via,)).dense() @ weights.readers(layer, "k")
             matches = positivity(eigvals(keys.mT @ overlap @ weights.readers(layer, "q"))).tolist()
         for h in range(shape.n_heads):
-            if chosen in (None, (Head(layer, h),)):
-                add((Head(layer, h),), copies[h], looks[layer][h], matches[h], via)
+            if chosen in (None, (Node(HEAD, layer, h),)):
+                add((Node(HEAD, layer, h),), copies[h], looks[layer][h], matches[h], via)
     about = [f"{shape.name}: heads, on {SEQUENCES} sequences of {period} random tokens, repeated", *weights.notes()]
     first, again = losses[:, :-period], losses[:, -period + 1 :]
     return Heads(records, float(first.mean()), float(again.mean()), eigenvalues, about)
 
 
-def quick_roles(model: Model, weights: Weights) -> dict[Head, str]:
+def quick_roles(model: Model, weights: Weights) -> dict[Node, str]:
     """The heads whose attention earns them a name, on one short sequence. The model remembers them."""
     if model.head_roles is None:
         ids, period = _repeats(model, 1, QUICK_PERIOD)
         looks = _looks_by_layer(weights, ids, period)[0] if period >= LEAST_PERIOD else []
         model.head_roles = {
-            Head(layer, h): role
+            Node(HEAD, layer, h): role
             for layer, by_head in enumerate(looks)
             for h, scores in enumerate(by_head.tolist())
             if (role := role_of(dict(zip(LOOKS, scores, strict=True))))

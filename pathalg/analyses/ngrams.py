@@ -13,11 +13,11 @@ from pathalg.analyses.weights import Folded
 from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError
 from pathalg.files import reason
-from pathalg.layers.attention import Attention
 from pathalg.layers.norm import normalise
-from pathalg.layers.transformer import logits
+from pathalg.layers.transformer import attention_in, logits
 from pathalg.loading.model import Model
-from pathalg.model.nodes import Head
+from pathalg.model.kinds import HEAD
+from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
 from pathalg.questions.reader import Reader
@@ -232,7 +232,7 @@ def trigrams(
         raise PathalgError(f"{shape.name} has no heads, so no skip-trigrams: try the bigrams command")
     if bugs and counts is None:
         raise PathalgError(f"bugs are found against corpus counts, and {shape.name} has none: try one-layer")
-    every = [Head(layer, h) for layer in range(shape.n_layers) for h in range(shape.n_heads)]
+    every = [Node(HEAD, layer, h) for layer in range(shape.n_layers) for h in range(shape.n_heads)]
     heads = every if head is None else [parse_one_head(head, shape)]
     sources = torch.arange(size) if source is None else torch.tensor([_single(weights, source)])
     if len(heads) > 1 and len(heads) * len(sources) * size > MAX_ENTRIES:
@@ -274,11 +274,11 @@ class _Tables:
     """One head's QK and OV tables. Embeddings pass through the head's norm. A query's score for the start
     token is taken off QK, and OV is centred over the outputs."""
 
-    def __init__(self, weights: Folded, head: Head, counts: Counts | None) -> None:
+    def __init__(self, weights: Folded, head: Node, counts: Counts | None) -> None:
         self.weights, self.head, self.counts = weights, head, counts
         layer, network = weights.layer(head.layer), weights.network
         vectors: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
-        projections = Attention(head.layer, layer).projections
+        projections = attention_in(network, head.layer).projections
         for embed in network.embed.split(8192):
             normed = normalise(layer.norm, weights.own(embed) * network.embed_scale)
             for port, parts in vectors.items():

@@ -5,7 +5,7 @@ from functools import partial
 from pathalg.arguments import whole_number
 from pathalg.engine.nodes import NodeValues, node_sums
 from pathalg.engine.run import TracedRun
-from pathalg.model.nodes import Position, Whole, node_of, whole_of, word
+from pathalg.model.nodes import Node, Position, node_of, word
 from pathalg.paths.positions import template
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import NodeList, Nodes
@@ -27,11 +27,11 @@ def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, s
     return Nodes(float(totals.mean()), chosen.text, listed)
 
 
-def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, Whole, Position | None, float, float | None]:
+def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, Node, Position | None, float, float | None]:
     node = values[i]
     return (
         word(node.item, rule, node.position),
-        whole_of(node_of(node.item)),
+        node_of(node.item).whole,
         node.position,
         node.value,
         node.standard_error,

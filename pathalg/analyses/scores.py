@@ -17,7 +17,7 @@ from pathalg.errors import PathalgError, brief, warn
 from pathalg.layers.attention import AttentionMap
 from pathalg.loading.model import Model
 from pathalg.memory import DEFAULT_BUDGET, budget
-from pathalg.model.nodes import Head, Path
+from pathalg.model.nodes import Node, Path
 from pathalg.paths.names import parse_one_head
 from pathalg.paths.positions import UNRESOLVED
 from pathalg.paths.selection import select
@@ -133,7 +133,7 @@ class _Side:
     """All that reaches one port of the head at one position, as vectors [n, d_head]."""
 
     def __init__(
-        self, run: TracedRun, transitions: Transitions, block: AttentionMap, head: Head, port: str, at: int
+        self, run: TracedRun, transitions: Transitions, block: AttentionMap, head: Node, port: str, at: int
     ) -> None:
         self.transitions, self.block, self.port, self.at, self.memory = (
             transitions,
@@ -174,7 +174,7 @@ class _Side:
 
 def _ranked(
     model: Model,
-    head: Head,
+    head: Node,
     run: TracedRun,
     query: int | None,
     key: int | None,
@@ -233,7 +233,7 @@ def _best(sides: list[_Side], found: list[Found], top: int) -> list[tuple[Side, 
     return sorted((pair for pair in best if pair[2]), key=lambda pair: -abs(pair[2]))[:top]
 
 
-def _pair(head: Head, query: Side, key: Side, value: float | None) -> Record:
+def _pair(head: Node, query: Side, key: Side, value: float | None) -> Record:
     term = pair_term(head, query, key)
     return {"query": str(query), "key": str(key), "term": TEXT(term), "latex": LATEX(term), "value": value}
 

@@ -8,13 +8,14 @@ from torch import Tensor
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
-from pathalg.layers import attention
 from pathalg.layers.network import Attention, Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.slots import rotary_at
+from pathalg.layers.transformer import attention_in
 from pathalg.loading.model import Model
 from pathalg.model.graph import lower
-from pathalg.model.nodes import Head, Mlp, Unit
+from pathalg.model.kinds import MLP
+from pathalg.model.nodes import Node
 from pathalg.model.rules import CONTRAST, FROZEN, GATE
 from pathalg.paths.names import parse_heads, parse_one_head, parse_path, single_names
 
@@ -72,7 +73,7 @@ class Folded:
     def readers(self, index: int, port: str) -> Tensor:
         """W_Q, W_K or W_V for a layer: [head, d_model, d_head]."""
         layer = self.layer(index)
-        projection = attention.Attention(index, layer).projections[port]
+        projection = attention_in(self.network, index).projections[port]
         weight, norm = self.reader(projection.W.mT, layer.norm), projection.norm
         if norm is not None and norm.gain is not None:
             gain = self.own(norm.gain)
@@ -81,7 +82,7 @@ class Folded:
 
     def writers(self, index: int) -> Tensor:
         """W_O for a layer: [head, d_head, d_model]."""
-        return self.writer(attention.Attention(index, self.layer(index)).W_O.mT, self.layer(index).out_norm)
+        return self.writer(attention_in(self.network, index).W_O.mT, self.layer(index).out_norm)
 
     def placed(self, index: int, port: str, x: Tensor) -> Tensor:
         """Queries or keys [..., d_head], turned as they are when the key is `offset` behind."""
@@ -92,12 +93,12 @@ class Folded:
             else rotary_at(rotary, x.new_tensor(self.offset if port == "q" else 0))(x)
         )
 
-    def ov(self, heads: tuple[Head, ...]) -> FactoredMatrix:
+    def ov(self, heads: tuple[Node, ...]) -> FactoredMatrix:
         """W_OV of a head, or of a virtual head from input to output."""
         each = (FactoredMatrix(self.readers(h.layer, "v")[h.index], self.writers(h.layer)[h.index]) for h in heads)
         return reduce(matmul, each)
 
-    def qk(self, head: Head) -> FactoredMatrix:
+    def qk(self, head: Node) -> FactoredMatrix:
         return FactoredMatrix(self.readers(head.layer, "q")[head.index], self.readers(head.layer, "k")[head.index].T)
 
 
@@ -131,9 +132,9 @@ def matrix(
         name = f"OV circuit of {ov}"
     else:
         path = parse_path(str(term), lower(weights.model.shape, FROZEN))
-        if isinstance(path.source, Unit):
+        if path.source.is_part:
             raise PathalgError(f"a term with a matrix starts at tok, pos or a whole MLP, not at {path.source}")
-        heads = tuple(step.node for step in path.steps if isinstance(step.node, Head))
+        heads = tuple(step.node for step in path.steps if step.node.is_head)
         start = _written(weights, str(path.source))[1]
         found = start @ weights.ov(heads) @ weights.W_U if heads else FactoredMatrix(start, weights.W_U)
         name = f"matrix of the term {path}"
@@ -149,7 +150,7 @@ def _written(weights: Folded, name: str) -> tuple[int, Tensor]:
     if head := first.head():
         return graph.stage_of[head], weights.writers(head.layer)[head.index]
     if first.layers and (mlp := network.layers[first.layers[0]].mlp):
-        return graph.stage_of[Mlp(first.layers[0])], weights.writer(mlp.down.weight.T, mlp.out_norm)
+        return graph.stage_of[Node(MLP, first.layers[0])], weights.writer(mlp.down.weight.T, mlp.out_norm)
     return 0, weights.writer(network.pos) if first.kind == "pos" and network.pos is not None else weights.W_E
 
 
@@ -163,7 +164,7 @@ def _virtual(weights: Folded, writer: str, reader: str) -> tuple[FactoredMatrix,
     head, layer = name.head(), name.layers[0] if name.layers else 0
     if others or name.positions or name.units or not ((head and name.port) or name.kind == "m"):
         raise name.excerpt.error("a reader is a head's port, such as 1.3:k, an MLP, or logits")
-    if graph.stage_of[head or Mlp(layer)] <= stage:
+    if graph.stage_of[head or Node(MLP, layer)] <= stage:
         raise name.excerpt.error(f"this cannot read {writer}: name a later reader")
     mlp, notes = weights.network.layers[layer].mlp, weights.notes(qk=name.port in ("q", "k"))
     if head is None and mlp is not None:

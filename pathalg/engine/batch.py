@@ -16,7 +16,8 @@ from pathalg.layers.transformer import embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.model.examples import Example, Row
 from pathalg.model.graph import Graph, Split
-from pathalg.model.nodes import POS, TOK, Mlp, Position, Source
+from pathalg.model.kinds import MLP
+from pathalg.model.nodes import POS, TOK, Node, Position
 from pathalg.paths.positions import Resolution, Template, label_order, template
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ class Batch:
         return Readout(self.network, self.rows, self.shifts, measure, self.last)
 
     @cached_property
-    def _output_maps(self) -> tuple[Tensor, dict[Source, Tensor]]:
+    def _output_maps(self) -> tuple[Tensor, dict[Node, Tensor]]:
         """The covector, and the values of the sources past the stream. They are made on first use, since a measure
         that is only patched needs no gradient."""
         covector, constants = self.readout(self.measure).linear(self.last, self.graph.rule)
@@ -181,7 +182,7 @@ class Batch:
         assert isinstance(part.component, Layer)
         for dictionary in self.weights.dictionaries:
             wanted = ("f", dictionary.layer) in split and not dictionary.site.startswith("resid")
-            if wanted and part.component.members[0] == Mlp(dictionary.layer):
+            if wanted and part.component.members[0] == Node(MLP, dictionary.layer):
                 if dictionary.layer not in self._dictionaries:
                     self._dictionaries[dictionary.layer] = split_mlp(dictionary, part)
                 return self._dictionaries[dictionary.layer]

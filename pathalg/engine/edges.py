@@ -13,7 +13,7 @@ from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import Linearised, LinearLayer, Sources
 from pathalg.model.graph import Graph, lower
-from pathalg.model.nodes import POS, TOK, Logits, Source, Whole, whole_of
+from pathalg.model.nodes import POS, TOK, Logits, Node
 from pathalg.paths.automaton import EdgeAutomaton, Reader
 
 
@@ -25,11 +25,11 @@ class EdgeTable:
 
     def __init__(self, graph: Graph, pos_apart: bool = False) -> None:
         graph = self.graph = lower(graph.shape, graph.rule, graph.extras if pos_apart else graph.extras - {POS})
-        self.senders: list[Whole] = list(graph.stage_of)
+        self.senders: list[Node] = list(graph.stage_of)
         self.readers: list[Reader] = [*(step for stage in graph.stages for step in stage.steps), Logits()]
         self.sender_of = {node: i for i, node in enumerate(self.senders)}
         self.reader_of = {reader: j for j, reader in enumerate(self.readers)}
-        nodes = [len(self.senders) if isinstance(r, Logits) else self.sender_of[whole_of(r.node)] for r in self.readers]
+        nodes = [len(self.senders) if isinstance(r, Logits) else self.sender_of[r.node.whole] for r in self.readers]
         self.node = torch.tensor(nodes)  # each reader's own number as a sender
         stages = torch.tensor([*graph.stage_of.values(), len(graph.stages)])
         self.exists = stages[:-1, None] < stages[self.node]  # a sender reaches every reader of a later stage
@@ -52,7 +52,8 @@ class EdgeTable:
         order = scores.masked_fill(~self.exists, -torch.inf).flatten().argsort(descending=True, stable=True)
         mask = torch.zeros_like(self.exists).flatten().index_fill_(0, order[:count], True).view_as(scores)
         mask &= self.exists
-        sources = torch.tensor([isinstance(node, Source) for node in self.senders])
+        starts = {source for stage in self.graph.stages for source in stage.sources}
+        sources = torch.tensor([node in starts for node in self.senders])
         while True:
             fed = torch.zeros(len(sources) + 1).index_add_(0, self.node, mask.any(0).float())[:-1] > 0
             heard = torch.cat([mask.any(1), torch.tensor([True])])
@@ -63,11 +64,11 @@ class EdgeTable:
 
     def span(self, block: LinearLayer) -> tuple[slice, slice]:
         """A block's senders, and its readers, which run over units and within each over ports."""
-        first = self.sender_of[whole_of(block.members[0])]
+        first = self.sender_of[block.members[0].whole]
         reader, units = int((self.node == first).nonzero()[0]), len(block.members)
         return slice(first, first + units), slice(reader, reader + units * len(block.ports))
 
-    def sent(self, vectors: Mapping[Whole, Tensor]) -> Tensor:
+    def sent(self, vectors: Mapping[Node, Tensor]) -> Tensor:
         """[sender, batch, pos, d_model], with the sources' vectors in their places."""
         outputs = vectors[TOK].new_zeros(len(self.senders), *vectors[TOK].shape)
         for source, vector in vectors.items():
@@ -129,7 +130,7 @@ def edge_set_values(batch: Batch, table: EdgeTable, mask: Tensor) -> Tensor:
 
     values = (through_edges(batch, table, mask, _source_outputs(batch, table), act) * batch.covector).sum((1, 2))
     for constant in _past_the_stream(batch):
-        values += constant.vector.sum((1, 2)) * bool(mask[table.sender_of[whole_of(constant.members[0])], -1])
+        values += constant.vector.sum((1, 2)) * bool(mask[table.sender_of[constant.members[0].whole], -1])
     return batch.by_row(values)
 
 
@@ -153,7 +154,7 @@ def edge_scores(batch: Batch, table: EdgeTable, everything: Binding) -> tuple[Te
     scores, totals = flat.new_zeros(table.exists.shape), flat.new_zeros(len(batch.examples))
     scores[:, -1] = flat @ g.flatten()
     for constant in _past_the_stream(batch):
-        scores[table.sender_of[whole_of(constant.members[0])], -1] = constant.vector.sum()
+        scores[table.sender_of[constant.members[0].whole], -1] = constant.vector.sum()
     for stage in reversed(stages):
         above = g
         for sources in stage.sources:
@@ -178,7 +179,7 @@ class _Written(Vectors):
 
 def _source_outputs(batch: Batch, table: EdgeTable) -> Tensor:
     in_stream = (sources for stage in batch.stages(batch.graph)[:-1] for sources in stage.sources)
-    return table.sent({whole_of(sources.members[0]): sources.vector for sources in in_stream})
+    return table.sent({sources.members[0].whole: sources.vector for sources in in_stream})
 
 
 def _past_the_stream(batch: Batch) -> list[Sources]:

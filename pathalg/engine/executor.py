@@ -158,7 +158,7 @@ class Executor:
     def _bytes_kept(self, length: int, width: int) -> int:
         """An estimate of what a batch keeps for one example of `length` slots, `width` of them in the tail."""
         d_model, shape = self.weights.network.d_model, self.graph.shape
-        activations = (20 * d_model + 2 * (shape.d_mlp or 0)) * width
+        activations = (20 * d_model + 2 * max((layer.n_parts for layer in shape.layers), default=0)) * width
         keys_and_values = 4 * d_model * length
         patterns = 2 * shape.n_heads * width * length
         outside_layers = 8 * d_model * length + self._n_features * width // 2

@@ -9,7 +9,7 @@ from torch import Tensor
 from pathalg.engine.batch import Batch, Labels
 from pathalg.layers.members import Members
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import Item, Path, Position, Step, node_of, placed_items, whole_of
+from pathalg.model.nodes import Item, Path, Position, Step, node_of, placed_items
 
 Prefix = tuple[int, Item, Position | None]  # the number of the prefix that it extends, and its last word
 
@@ -44,7 +44,7 @@ def _vectors(batch: Batch, graph: Graph, labels: Labels, prefixes: list[Prefix])
     vectors = batch.last.new_zeros(len(prefixes), *batch.stream_shape)
     by_stage: dict[int, dict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for i, (_, item, _) in enumerate(prefixes):
-        by_stage[graph.stage_of[whole_of(node_of(item))]][item.port if isinstance(item, Step) else None].append(i)
+        by_stage[graph.stage_of[node_of(item).whole]][item.port if isinstance(item, Step) else None].append(i)
 
     def among(members: Members, ending: list[int]) -> tuple[list[int], Tensor, Tensor]:
         """The prefixes that end in one of these units, sorted by unit; their units; and where they write.

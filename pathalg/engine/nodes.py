@@ -19,11 +19,11 @@ from pathalg.engine.sweeps import Covectors, Vectors, sweep_backward, sweep_forw
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.layers.members import Listed, Members, Numbered
-from pathalg.model.nodes import REST, Item, Position, Source, Step, Unit
+from pathalg.model.nodes import REST, Item, Node, Position, Step
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.positions import Resolution
 
-Key = tuple[Listed | Unit, str | None, Position | None]  # a block's units, their port (None for sources), a label
+Key = tuple[Listed | Node, str | None, Position | None]  # a block's units, their port (None for sources), a label
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class NodeSums:
         self._add((members.like if isinstance(members, Numbered) else members, port, label), sums)
 
     def without_embeddings(self) -> NodeSums:
-        """Of the sources, only MLPs and their neurons are components of the model."""
+        """Less the sources that are no components of the model: its inputs and biases."""
         kept = NodeSums()
         kept.sums = {
             (units, port, label): sums
             for (units, port, label), sums in self.sums.items()
-            if port is not None or isinstance(units, Unit) or getattr(units[0], "kind", "") == "m"
+            if port is not None or isinstance(units, Node) or units[0].is_component
         }
         return kept
 
@@ -92,9 +92,8 @@ class NodeValues:
         place = self._order[i]
         k = bisect_right(self._starts, place) - 1
         (units, port, label), unit = self._keys[k], place - self._starts[k]
-        node = replace(units, index=unit + REST) if isinstance(units, Unit) else units[unit]
-        item = node if port is None or isinstance(node, Source) else Step(node, port)
-        assert isinstance(item, Step | Source | Unit)
+        node = replace(units, index=unit + REST) if isinstance(units, Node) else units[unit]
+        item = node if port is None else Step(node, port)
         n, mean = self._n_rows, self.values[i]
         error = math.sqrt(max(0.0, self._squares[i] / n - mean**2) / (n - 1)) if n > 1 else None
         return NodeValue(item, label, mean, error)

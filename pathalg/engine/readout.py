@@ -12,7 +12,7 @@ from pathalg.layers.norm import NormMap, normalise
 from pathalg.layers.products import affine, times
 from pathalg.layers.secants import cap_secant, soft_cap
 from pathalg.model.examples import Row
-from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, Source
+from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, Node
 from pathalg.model.rules import Rule
 
 TOKENS_IN_A_SUM = 1024
@@ -51,7 +51,7 @@ class Readout:
         scores = affine(self.W_U, normalise(self.network.norm, self.at_predictions(stream)))
         return soft_cap(scores, self.network.cap if capped else None)
 
-    def linear(self, last: Tensor, rule: Rule) -> tuple[Tensor, dict[Source, Tensor]]:
+    def linear(self, last: Tensor, rule: Rule) -> tuple[Tensor, dict[Node, Tensor]]:
         """For the last stream of each run: the covector that reads it, and each constant's value at each position."""
         scores = _with_reference(self.logits(last, capped=False))
         logits = soft_cap(scores, self.network.cap)

@@ -21,7 +21,7 @@ from pathalg.errors import PathalgError, brief, warn
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.model.graph import lower
-from pathalg.model.nodes import CHANCE, POS, Source
+from pathalg.model.nodes import CHANCE, POS, Node
 from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
 from pathalg.paths.names import parse_split
@@ -37,7 +37,7 @@ def outputs_of(batch: Batch) -> Tensor:
     return batch.measure.value(logits, readout.answers, logits[0]).T
 
 
-def extras_of(rows: Sequence[Row], measure: Measure) -> list[Source]:
+def extras_of(rows: Sequence[Row], measure: Measure) -> list[Node]:
     """The sources that a question adds to its model's."""
     return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear)
 

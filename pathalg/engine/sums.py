@@ -13,7 +13,7 @@ from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.sweeps import ByOrder, Vectors, measured, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer
-from pathalg.model.nodes import Position, node_of, whole_of
+from pathalg.model.nodes import Position, node_of
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.listing import Listing
 from pathalg.paths.positions import UNRESOLVED, Resolution, label_order, template
@@ -113,7 +113,7 @@ def _named(run: TracedRun, binding: Binding, sums: NodeSums) -> dict[str, float]
     """From input to output."""
     values = NodeValues(sums, len(run.rows), by_magnitude=False)
     place = {whole: i for i, whole in enumerate(binding.lattice.graph.stage_of)}
-    found = sorted((values[i] for i in range(len(values))), key=lambda node: place[whole_of(node_of(node.item))])
+    found = sorted((values[i] for i in range(len(values))), key=lambda node: place[node_of(node.item).whole])
     return {str(node_of(node.item)): node.value for node in found}
 
 

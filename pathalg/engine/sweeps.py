@@ -49,7 +49,7 @@ class ByOrder(Vectors):
         moved = torch.zeros_like(z)
         moved[:, 1 : self.orders] = z[:, : self.orders - 1]
         if self.rows > self.orders:
-            moved[:, self.orders + (block.members[0].layer or 0)] = z[:, 0]
+            moved[:, self.orders + block.members[0].layer] = z[:, 0]
         return moved
 
 

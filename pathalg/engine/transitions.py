@@ -10,7 +10,8 @@ from torch import Tensor
 from pathalg.engine.batch import Batch, StageMaps
 from pathalg.layers.contract import Component, LinearLayer, Sources
 from pathalg.model.examples import Example
-from pathalg.model.nodes import POS, Crossed, Step
+from pathalg.model.nodes import POS, Node, Step
+from pathalg.model.shape import Shape
 from pathalg.paths.lattice import DEAD, State, sweep
 from pathalg.paths.notation import Name, PositionClass
 from pathalg.paths.positions import Template, held, template
@@ -45,7 +46,7 @@ class Binding:
         def stage(n: int, states: Sequence[State], below: list[int]) -> list[int]:
             sources, steps = lattice.stages[n].sources, lattice.stages[n].steps
             starts = [(moved if s == POS else changed) if lattice.graph.rule.uses_baseline else -1 for s in sources]
-            kinds = [(step.port in ("k", "v"), c) for step in steps for c in range(lattice.n_classes)]
+            kinds = [(_moves(step, lattice.graph.shape), c) for step in steps for c in range(lattice.n_classes)]
             reached = []
             for state in states:
                 bits = below[state.skip]
@@ -107,7 +108,12 @@ class Transitions:
         return StageTable(skips, sources, [(block, self.by_unit(n, below, block)) for block in self.maps[n].blocks])
 
 
-def _entered_by(steps: Sequence[Step], port: str) -> list[Crossed | None]:
+def _moves(step: Step, shape: Shape) -> bool:
+    layer = shape.layer_of(step.node)
+    return layer is not None and step.port in layer.moving_ports
+
+
+def _entered_by(steps: Sequence[Step], port: str) -> list[Node | None]:
     return [step.node if step.port == port else None for step in steps]
 
 

@@ -1,9 +1,12 @@
 """The sets that `--each` patches in turn: one for each sender, or for each layer and position."""
 
+from collections.abc import Sequence
+
 from pathalg.engine.batch import first_slot
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError
-from pathalg.model.nodes import Position, Step, node_of, singles
+from pathalg.model.nodes import Position, Step, singles
+from pathalg.model.shape import LayerShape
 from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
 from pathalg.paths.positions import template
@@ -28,7 +31,7 @@ def for_each(
             raise name.excerpt.error(f"put a port or position after the {SLOT} in the pattern, not here")
     named = Selection(run.graph, PatternAutomaton(Pattern(each, (word,), (), (), None)), each)
     steps: list[Step] = [step for stage in named.lattice().stages for step in stage.steps]
-    nodes = (node_of(one) for step in steps if word.matches(step, frozenset()) for one in singles(step))
+    nodes = (node for step in steps if word.matches(step, frozenset()) for node in singles(step.node))
     senders = {str(node): node for node in nodes}
     return _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders}), senders
 
@@ -51,7 +54,7 @@ def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple
         if text is not None and f"@{SLOT}" in text:
             rows = {"": text.replace(SLOT, str(at))}
         elif text is not None:
-            words = [word for layer in range(shape.n_layers) for word in (f"{layer}._", f"m{layer}")[: 1 + shape.mlp]]
+            words = [word for layer in shape.layers for word in _words([layer])]
             rows = {word: text.replace(SLOT, f"{word}@{at}") for word in words}
         else:
             rows = {f"resid_pre {layer}": _in_stream(run, layer, at) for layer in range(shape.n_layers)}
@@ -67,14 +70,19 @@ def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple
 
 def _in_stream(run: TracedRun, layer: int, at: Position | None) -> str:
     """The paths that are at this position as the stream enters this layer."""
-    shape, last = run.graph.shape, run.graph.shape.n_layers - 1
-    earlier = [
-        "tok",
-        *["pos"] * run.graph.unequal,
-        *[f"0-{layer - 1}._", f"m0-{layer - 1}"][: (1 + shape.mlp) * (layer > 0)],
-    ]
-    later = [f"{layer}-{last}._", f"m{layer}-{last}"][: 1 + shape.mlp]
+    layers = list(run.graph.shape.layers)
+    earlier = ["tok", *["pos"] * run.graph.unequal, *_words([one for one in layers if one.layer < layer])]
+    later = _words([one for one in layers if one.layer >= layer])
     return f"... {','.join(f'{word}@{at}' for word in earlier)} {','.join(later)}*"
+
+
+def _words(layers: Sequence[LayerShape]) -> list[str]:
+    """A name for each kind among some consecutive layers, such as 0-3._ and m0-3."""
+    words = []
+    for kind in {layer.kind.key: layer.kind for layer in layers}.values():
+        first, *others = (layer.layer for layer in layers if layer.kind.key == kind.key)
+        words.append(f"{kind.letter}{first}" + (f"-{others[-1]}" if others else "") + "._" * (kind.numbers == 2))
+    return words
 
 
 def _with_paths(run: TracedRun, patterns: dict[str, Paths] | dict[str, str]) -> dict[str, Selection]:

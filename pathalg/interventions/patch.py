@@ -58,7 +58,10 @@ def experiment(
         return keeping_edges(run, table, table.mask(paths.edges))
     bound = binding or Binding(paths, run.executor.templates)
     features = sum(d.n_features for d in paths.graph.shape.dictionaries if ("f", d.layer) in paths.graph.split)
-    recorded = 4 * (features + len(paths.graph.split) * (paths.graph.shape.d_mlp or 0))
+    recorded = 4 * (
+        features
+        + sum(layer.n_parts for layer in paths.graph.shape.layers if (layer.kind.key, layer.layer) in paths.graph.split)
+    )
     vectors = sweep_vectors(paths.graph, bound.lattice.width) + recorded // run.executor.weights.network.d_model
     return Experiment(lambda batch, runs: patched_stream(Transitions(bound, batch), runs), paths.graph, vectors)
 

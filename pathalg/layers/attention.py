@@ -18,14 +18,14 @@ from torch import Tensor
 
 from pathalg.layers import network
 from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, Sources, Transposable, where_nonzero, writing
-from pathalg.layers.members import Listed
 from pathalg.layers.norm import NormMap, normalise
 from pathalg.layers.products import affine, times
 from pathalg.layers.projection import Projection, ProjectionMap, times_each
 from pathalg.layers.secants import cap_secant, logarithmic_mean, soft_cap
 from pathalg.layers.slots import Slots
-from pathalg.model.nodes import Head, Origin, Source
-from pathalg.model.rules import FROZEN, PORTS, Rule
+from pathalg.model.nodes import Node
+from pathalg.model.rules import FROZEN, Rule
+from pathalg.model.shape import LayerShape
 
 ALL = slice(None)
 MAX_SCORES = 2**23  # held at once
@@ -35,11 +35,9 @@ class Attention(Layer):
     """A pass has the tensors `pattern` [run, batch, head, query, key], and `q`, `k`, `v` and `z`
     [run, batch, pos, head, d_head]. Its others are for the linear map."""
 
-    ports = PORTS
-
-    def __init__(self, layer: int, weights: network.Attention[Tensor]) -> None:
-        self.layer, self.weights, self.branch_norm = layer, weights, weights.out_norm
-        self.members = Listed(tuple(Head(layer, h) for h in range(weights.n_heads)))
+    def __init__(self, shape: LayerShape, weights: network.Attention[Tensor]) -> None:
+        super().__init__(shape)
+        self.weights, self.branch_norm = weights, weights.out_norm
         size, spans = (weights.n_heads, weights.d_head), weights.norms_span_heads
         self.projections = {
             "q": Projection(weights.q, *size, weights.q_norm, spans),
@@ -128,8 +126,8 @@ class Attention(Layer):
             return heads
         return NormMap.at(self.weights.out_norm, heads.sum(0)[None], FROZEN)(heads)
 
-    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Origin]) -> Linearised:
-        x, bias = slots.tail(cache.x), Source("b", self.layer)
+    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
+        x, bias = slots.tail(cache.x), self.shape.bias
         block = AttentionMap(self, x, cache.tensors, slots, rule)
         constants = [Sources(bias, block.constant())] if bias in sources else []
         shared = {port: cache.tensors[port][0, :, : slots.start].clone() for port in "kv"}
@@ -157,7 +155,7 @@ class AttentionMap(LinearLayer):
 
     def __init__(self, real: Attention, x: Tensor, cache: dict[str, Tensor], slots: Slots, rule: Rule) -> None:
         weights, start = real.weights, slots.start
-        self.real, self.slots, self.members, self.ports = real, slots, real.members, rule.ports
+        self.real, self.slots, self.members, self.ports = real, slots, real.members, real.shape.ports_under(rule)
         self.norm = NormMap.at(weights.norm, x, rule)
         # The map of an absent norm never looks at its input, so x stands in for what would have to be copied.
         self.out_norm = NormMap.at(weights.out_norm, slots.tail(cache["branch"]) if weights.out_norm else x, rule)

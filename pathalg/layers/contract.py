@@ -26,8 +26,9 @@ from pathalg.layers.members import Listed, Members
 from pathalg.layers.network import Norm
 from pathalg.layers.slots import Slots
 from pathalg.model.graph import Split
-from pathalg.model.nodes import Origin, Source
+from pathalg.model.nodes import Node
 from pathalg.model.rules import Rule
+from pathalg.model.shape import LayerShape
 
 VECTORS_AT_ONCE = 1024  # so that an MLP's hidden layer is small enough for the allocator to reuse
 
@@ -117,7 +118,7 @@ class Sources:
 
     members: Members
 
-    def __init__(self, node: Source, vector: Tensor) -> None:
+    def __init__(self, node: Node, vector: Tensor) -> None:
         self.members, self.vector = Listed((node,)), vector
 
     def read(self, g: Tensor) -> Tensor:
@@ -181,11 +182,14 @@ class Component(ABC):
 class Layer(Component):
     """A component of the model itself, as opposed to a way of splitting one."""
 
+    def __init__(self, shape: LayerShape) -> None:
+        self.shape, self.layer, self.ports, self.members = shape, shape.layer, shape.ports, Listed(shape.nodes)
+
     @abstractmethod
     def forward(self, x: Tensor, slots: Slots) -> Cache: ...
 
     @abstractmethod
-    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Origin]) -> Linearised:
+    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
         """`sources` are those that the graph has at this stage."""
 
     def split(self, whole: Linearised, split: Split) -> Linearised:

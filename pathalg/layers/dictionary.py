@@ -18,9 +18,9 @@ from pathalg.layers.mlp import Mlp, MlpMap
 from pathalg.layers.norm import NormMap, centred, normalise
 from pathalg.layers.products import times
 from pathalg.layers.slots import Slots
-from pathalg.model import nodes
 from pathalg.model.dictionary import Dictionary
-from pathalg.model.nodes import REST, StreamSite, Unit
+from pathalg.model.kinds import DICTIONARY, FEATURE
+from pathalg.model.nodes import REST, Node
 
 MAX_SLOPE = 2.0  # a threshold or a top-k can move f far while z barely moves; the excess stays in `rest`
 IDENTITY = NormMap()
@@ -32,7 +32,7 @@ class Features(Component):
     def __init__(self, dictionary: Dictionary[Tensor], mlp: Mlp | None, flagged: bool) -> None:
         self.dictionary, self.mlp, self.layer = dictionary, mlp, dictionary.layer
         self.d_model = dictionary.W_dec.shape[1]
-        self.first = Unit(StreamSite(self.layer) if mlp is None else nodes.Mlp(self.layer), "f", 0)
+        self.first = (Node(DICTIONARY, self.layer) if mlp is None else mlp.members[0]).part(FEATURE, 0)
         rest = torch.full((self.d_model + (flagged and mlp is None),), REST)
         self.members = Numbered(self.first, torch.cat([torch.arange(dictionary.n_features), rest]))
 

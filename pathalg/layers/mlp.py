@@ -24,16 +24,17 @@ from pathalg.layers.contract import (
     where_nonzero,
     writing,
 )
-from pathalg.layers.members import Listed, Numbered
+from pathalg.layers.members import Numbered
 from pathalg.layers.network import FeedForward
 from pathalg.layers.norm import NormMap, normalise
 from pathalg.layers.products import affine, rows_of, times
 from pathalg.layers.secants import ACTIVATIONS, secant
 from pathalg.layers.slots import Slots
-from pathalg.model import nodes
 from pathalg.model.graph import Split
-from pathalg.model.nodes import REST, Origin, Source, Unit
+from pathalg.model.kinds import NEURON
+from pathalg.model.nodes import REST, Node
 from pathalg.model.rules import Rule
+from pathalg.model.shape import LayerShape
 
 WORTH_A_MATRIX = 0.6  # vectors at a position, for each dimension of the stream
 
@@ -41,9 +42,9 @@ WORTH_A_MATRIX = 0.6  # vectors at a position, for each dimension of the stream
 class Mlp(Layer):
     """A pass has the packed tensor `activations` [batch, pos, d_mlp]. Its others are for the linear map."""
 
-    def __init__(self, layer: int, weights: FeedForward[Tensor]) -> None:
-        self.layer, self.weights, self.members = layer, weights, Listed((nodes.Mlp(layer),))
-        self.phi = ACTIVATIONS[weights.activation]
+    def __init__(self, shape: LayerShape, weights: FeedForward[Tensor]) -> None:
+        super().__init__(shape)
+        self.weights, self.phi = weights, ACTIVATIONS[weights.activation]
 
     def hidden(self, x: Tensor) -> dict[str, Tensor]:
         normed = normalise(self.weights.norm, x)
@@ -68,14 +69,14 @@ class Mlp(Layer):
     def write(self, z: Tensor) -> Tensor:
         return normalise(self.weights.out_norm, z[..., 0, :])
 
-    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Origin]) -> Linearised:
+    def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
         x, branch, out = (slots.tail(t) for t in (cache.x, cache.tensors["branch"], cache.out))
         out_norm = NormMap.at(self.weights.out_norm, branch, rule)
         linearised = Linearised(self, slots, x, out, [], recorded_z=branch[..., None, :])
         if not rule.mlps_are_steps:
             activations = slots.tail(cache.tensors["activations"])[0]
             return replace(linearised, sources=[RecordedOutput(self, out[0], activations, out_norm)])
-        norm, bias = NormMap.at(self.weights.norm, x, rule), Source("bm", self.layer)
+        norm, bias = NormMap.at(self.weights.norm, x, rule), self.shape.bias
         block = MlpMap(self, norm, self._slopes(cache, slots, rule), out_norm, slots)
         return replace(linearised, blocks=[block], sources=[Sources(bias, block.constant())] if bias in sources else [])
 
@@ -86,8 +87,8 @@ class Mlp(Layer):
         sources = [source.split(split) for source in whole.sources]
         return replace(whole, component=Neurons(self), blocks=blocks, sources=sources, recorded_z=None)
 
-    def neurons(self, whole: nodes.Mlp | Source) -> Numbered:
-        return Numbered(Unit(whole, "m", 0), torch.arange(len(self.weights.up.weight)))
+    def neurons(self) -> Numbered:
+        return Numbered(self.members[0].part(NEURON, 0), torch.arange(len(self.weights.up.weight)))
 
     def _slopes(self, cache: Cache, slots: Slots, rule: Rule) -> list[tuple[Tensor, Tensor]]:
         """Each input matrix, with its slope [batch, pos, d_mlp]."""
@@ -156,7 +157,7 @@ class Neurons(Component):
     """The same MLP, where z is its activations."""
 
     def __init__(self, mlp: Mlp) -> None:
-        self.mlp, self.layer, self.members = mlp, mlp.layer, mlp.neurons(nodes.Mlp(mlp.layer))
+        self.mlp, self.layer, self.members = mlp, mlp.layer, mlp.neurons()
 
     def read(self, x: Tensor, port: str, slots: Slots) -> Tensor:
         return self.mlp.hidden(x[..., : len(self.mlp.weights.down.weight)])["activations"][..., None]
@@ -170,7 +171,7 @@ class NeuronMap(LinearLayer):
 
     def __init__(self, whole: MlpMap) -> None:
         self.whole, self.read = whole, whole.read
-        self.members = whole.real.neurons(nodes.Mlp(whole.real.layer))
+        self.members = whole.real.neurons()
 
     def project(self, x: Tensor, port: str) -> Tensor:
         return self.whole.hidden(x)[..., None]
@@ -208,7 +209,7 @@ class RecordedOutput(Sources):
     """Where MLPs are not steps, what one wrote is a source."""
 
     def __init__(self, real: Mlp, out: Tensor, activations: Tensor, out_norm: NormMap) -> None:
-        super().__init__(Source("m", real.layer), out)
+        super().__init__(real.members[0], out)
         self.real, self.activations, self.out_norm = real, activations, out_norm
 
     def split(self, split: Split) -> Sources:
@@ -219,7 +220,7 @@ class RecordedNeurons(Sources):
     """Each neuron's activation times its output weights. The output's bias is one more, which is always 1."""
 
     def __init__(self, whole: RecordedOutput) -> None:
-        down, neurons = whole.real.weights.down, whole.real.neurons(Source("m", whole.real.layer))
+        down, neurons = whole.real.weights.down, whole.real.neurons()
         self.W_out, self.activations, self.out_norm = down.weight, whole.activations, whole.out_norm
         self.members = neurons
         if down.bias is not None:

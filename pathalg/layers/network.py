@@ -1,15 +1,31 @@
-"""The few kinds of layer that every model family is mapped onto.
+"""A model as stages of layers, and the weights of the kinds that the family files are written in. No torch here.
 
-Each is generic in what a weight is: a family file fills them with the names of tensors, and loading
-swaps each name for its tensor. Matrices are [out, in].
+Each class is generic in what a weight is: a family file fills them with the names of tensors, and loading swaps each
+name for its tensor. Matrices are [out, in].
 """
 
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from __future__ import annotations
 
-from pathalg.model.shape import Shape
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from pathalg.model.shape import LayerShape, Shape, heads_shape, mlp_shape
+
+if TYPE_CHECKING:
+    from pathalg.layers import contract
 
 W = TypeVar("W")
+
+
+class Sublayer(Protocol):
+    """The weights of anything that reads the residual stream and adds to it."""
+
+    def shape(self, layer: int, d_model: int) -> LayerShape:
+        """What the graph, the notation and the pictures need to know, for the sublayer in the given layer."""
+
+    def build(self, shape: LayerShape) -> contract.Layer:
+        """Its forward pass and linear maps. This is called only once the weights are tensors."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,15 @@ class Attention(Generic[W]):
     out_norm: Norm[W] | None = None
     norms_span_heads: bool = False  # q_norm and k_norm act on all heads together, rather than on each
 
+    def shape(self, layer: int, d_model: int) -> LayerShape:
+        biased_ports = tuple(port for port, linear in (("q", self.q), ("k", self.k)) if _biased(self.norm, linear))
+        return heads_shape(layer, self.n_heads, _biased(self.norm, self.v, self.o, self.out_norm), biased_ports)
+
+    def build(self: Attention[Any], shape: LayerShape) -> contract.Layer:
+        from pathalg.layers import attention  # which needs torch
+
+        return attention.Attention(shape, self)
+
 
 @dataclass(frozen=True)
 class FeedForward(Generic[W]):
@@ -65,11 +90,26 @@ class FeedForward(Generic[W]):
     gate: Linear[W] | None = None
     out_norm: Norm[W] | None = None
 
+    def shape(self: FeedForward[Any], layer: int, d_model: int) -> LayerShape:
+        d_mlp = math.prod(self.down.weight.shape) // d_model  # whichever way round the matrix is stored
+        return mlp_shape(layer, d_mlp, _biased(self.norm, self.up, self.down, self.out_norm))
+
+    def build(self: FeedForward[Any], shape: LayerShape) -> contract.Layer:
+        from pathalg.layers import mlp  # which needs torch
+
+        return mlp.Mlp(shape, self)
+
 
 @dataclass(frozen=True)
 class Layer(Generic[W]):
+    """The sublayers that share a number. Layers need not be alike."""
+
     attention: Attention[W]
     mlp: FeedForward[W] | None
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        return (self.attention,) if self.mlp is None else (self.attention, self.mlp)
 
 
 @dataclass(frozen=True)
@@ -87,23 +127,18 @@ class Network(Generic[W]):
     embed_scale: float = 1.0
     cap: float | None = None
 
+    def stages(self) -> list[list[tuple[LayerShape, Sublayer]]]:
+        """The one description of the model: the sublayers that read the stream at each point, with their shapes."""
+        stages = []
+        for number, layer in enumerate(self.layers):
+            described = [(sublayer.shape(number, self.d_model), sublayer) for sublayer in layer.sublayers]
+            stages += [described] if self.parallel else [[one] for one in described]
+        return stages
+
     def shape(self, name: str) -> Shape:
-        attentions = [layer.attention for layer in self.layers]
-        mlps = [layer.mlp for layer in self.layers if layer.mlp]
-        return Shape(
-            name,
-            n_layers=len(attentions),
-            n_heads=attentions[0].n_heads if attentions else 0,
-            mlp=bool(mlps),
-            parallel=self.parallel,
-            pos=self.pos is not None and not self.shortformer,
-            shortformer=self.shortformer,
-            attention_bias=any(_biased(a.norm, a.v, a.o, a.out_norm) for a in attentions),
-            query_bias=any(_biased(a.norm, a.q) for a in attentions),
-            key_bias=any(_biased(a.norm, a.k) for a in attentions),
-            mlp_bias=any(_biased(m.norm, m.up, m.down, m.out_norm) for m in mlps),
-            output_bias=_biased(self.norm, self.unembed),
-        )
+        stages = tuple(tuple(shape for shape, _ in stage) for stage in self.stages())
+        pos = self.pos is not None and not self.shortformer
+        return Shape(name, stages, pos, self.shortformer, _biased(self.norm, self.unembed))
 
 
 def _biased(*parts: Linear[W] | Norm[W] | None) -> bool:

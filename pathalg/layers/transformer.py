@@ -9,7 +9,6 @@ from torch import Tensor
 from pathalg.errors import PathalgError
 from pathalg.layers.attention import Attention
 from pathalg.layers.contract import Cache, Layer
-from pathalg.layers.mlp import Mlp
 from pathalg.layers.network import Network
 from pathalg.layers.norm import normalise
 from pathalg.layers.products import affine, rows_of
@@ -60,14 +59,12 @@ def embed(
 
 def stages(network: Network[Tensor]) -> Iterator[list[Layer]]:
     """The components that read each junction of the stream."""
-    for index, layer in enumerate(network.layers):
-        attention = Attention(index, layer.attention)
-        mlp: list[Layer] = [] if layer.mlp is None else [Mlp(index, layer.mlp)]
-        if network.parallel or not mlp:
-            yield [attention, *mlp]
-        else:
-            yield [attention]
-            yield mlp
+    return ([sublayer.build(shape) for shape, sublayer in stage] for stage in network.stages())
+
+
+def attention_in(network: Network[Tensor], layer: int) -> Attention:
+    weights = network.layers[layer].attention
+    return Attention(weights.shape(layer, network.d_model), weights)
 
 
 def forward(network: Network[Tensor], embedded: Embedded, visit: Visitor = lambda caches: None) -> Tensor:

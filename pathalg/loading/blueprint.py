@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +27,6 @@ class Blueprint:
     bos: int | None  # if the config names none
     prefix: str = ""  # a regular expression: what stored names may begin with
     ignored: str = "$^"  # another: stored tensors that are no weights, such as masks
-
-    @property
-    def d_mlp(self) -> int | None:
-        """The output matrix is stored [d_model, d_mlp] or the other way round, and is never fused with another."""
-        mlp = self.network.layers[0].mlp if self.network.layers else None
-        return None if mlp is None else math.prod(mlp.down.weight.shape) // self.network.d_model
 
 
 def linear(name: str, d_out: int, d_in: int, bias: bool, view: View | None = None) -> Linear[Param]:

@@ -18,7 +18,7 @@ from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings
 from pathalg.loading.store import AccessToken, Folder, Hub, Store, is_on_hub, open_beside, open_store
 from pathalg.model.graph import lower
-from pathalg.model.nodes import Head, Node
+from pathalg.model.nodes import Node, Vertex
 from pathalg.model.rules import FROZEN, rule_named
 from pathalg.model.shape import DictionaryShape, Shape, parse_shape
 from pathalg.paths.selection import select
@@ -85,7 +85,7 @@ class Model:
     ) -> None:
         self.shape, self.name, self._origin, self.dictionaries = shape, shape.name, origin, dictionaries
         self._weights: dict[object, Weights] = {}
-        self.head_roles: dict[Head, str] | None = None  # kept by analyses/heads.py
+        self.head_roles: dict[Node, str] | None = None  # kept by analyses/heads.py
 
     @property
     def revision(self) -> str | None:
@@ -103,7 +103,7 @@ class Model:
         """The number of attention heads in each layer."""
         return self.shape.n_heads
 
-    def graph(self, rule: str = "frozen") -> nx.MultiDiGraph[Node]:
+    def graph(self, rule: str = "frozen") -> nx.MultiDiGraph[Vertex]:
         """The model as a graph in which each way from a source to the logits is one term of the expansion.
 
         Args:
@@ -283,7 +283,7 @@ def load_model(
     plan = blueprint(settings)
     store = weights if isinstance(weights, Store) else None
     source = TokenizerSource(tokenizer, settings.get("tokenizer_name"), store, options)
-    shape = replace(plan.network.shape(settings.name), d_mlp=plan.d_mlp)
+    shape = plan.network.shape(settings.name)
     return Model(shape, Origin(settings, plan, weights, source, dtype, device))
 
 

@@ -1,77 +1,80 @@
-"""The kinds of node in a model's graph, and the steps and paths made of them."""
+"""The nodes of a model's graph, and the steps and paths made of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
+from pathalg.model.kinds import Kind
 from pathalg.model.rules import RULES
 
-REST = -1  # the unit that holds what the numbered ones leave: a dictionary's miss, or a frozen MLP's output bias
+REST = -1  # the part that holds what the numbered ones leave: a dictionary's miss, or a frozen MLP's output bias
+
 Position = int | str  # a slot's number, or the name of a class of slots, such as "changed"
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where a path starts: an embedding, a recorded MLP output (`m`), or a constant (`b`, `bm`, `bU`)."""
+class Node:
+    """Something that a path starts from or crosses. Its kind says which of `layer` and `index` it has.
 
-    kind: Literal["tok", "pos", "m", "b", "bm", "bU", "chance"]
-    layer: int | None = None
+    A part has the node that it is split from as its `holder`. One node can stand for `count` parts in a row that
+    nothing tells apart, so that 3,072 neurons cost no more than one.
+    """
 
-    def __str__(self) -> str:
-        return self.kind if self.layer is None else f"{self.kind}{self.layer}"
-
-
-TOK, POS, OUTPUT_BIAS, CHANCE = Source("tok"), Source("pos"), Source("bU"), Source("chance")
-PAST_THE_STREAM = (OUTPUT_BIAS, CHANCE)  # their paths cross nothing
-
-
-@dataclass(frozen=True, order=True)
-class Head:
-    layer: int
-    index: int
-
-    def __str__(self) -> str:
-        return f"{self.layer}.{self.index}"
-
-
-@dataclass(frozen=True)
-class Mlp:
-    layer: int
-
-    def __str__(self) -> str:
-        return f"m{self.layer}"
-
-
-@dataclass(frozen=True)
-class StreamSite:
-    """A point of the residual stream that a dictionary splits. Every path that passes it takes one of its units."""
-
-    layer: int
-
-    def __str__(self) -> str:
-        return f"f{self.layer}"
-
-
-@dataclass(frozen=True)
-class Unit:
-    """A neuron (`m`) or a dictionary's feature (`f`), or a range of `count` of them that nothing tells apart."""
-
-    whole: Mlp | StreamSite | Source
-    kind: Literal["m", "f"]
-    index: int
+    kind: Kind
+    layer: int = 0
+    index: int = 0
     count: int = 1
+    holder: Node | None = None
 
     @property
-    def layer(self) -> int:
-        return self.whole.layer or 0
+    def whole(self) -> Node:
+        """The node itself, or for a part, what it is split from."""
+        return self.holder or self
+
+    @property
+    def is_head(self) -> bool:
+        return self.kind.role == "head"
+
+    @property
+    def is_part(self) -> bool:
+        return self.holder is not None
+
+    @property
+    def is_numbered_part(self) -> bool:
+        return self.is_part and self.index != REST
+
+    @property
+    def is_component(self) -> bool:
+        """Whether it is a layer of the model or lies inside one, as opposed to an input, a bias or the stream."""
+        return self.whole.kind.role in ("head", "layer")
+
+    @property
+    def on_stream(self) -> bool:
+        return self.whole.kind.role == "site"
+
+    def part(self, kind: Kind, index: int, count: int = 1) -> Node:
+        return Node(kind, self.layer, index, count, self)
 
     def __str__(self) -> str:
-        if self.index == REST:
-            return f"{self.kind}{self.layer}.{'rest' if self.kind == 'f' else 'bias'}"
+        kind = self.kind
+        if kind.numbers < 2:
+            return f"{kind.letter}{self.layer}" if kind.numbers else kind.letter
         last = f"-{self.index + self.count - 1}" if self.count > 1 else ""
-        return f"{self.kind}{self.layer}.{self.index}{last}"
+        return f"{kind.letter}{self.layer}." + (kind.rest if self.index == REST else f"{kind.mark}{self.index}{last}")
+
+    def __repr__(self) -> str:
+        return f"<{self.kind.noun} {self}>"
+
+    def __hash__(self) -> int:
+        return hash((self.kind.letter, self.layer, self.index))
+
+
+TOK = Node(Kind("tok", "token embedding", "input", "t", numbers=0))
+POS = Node(Kind("pos", "position embedding", "input", "p", numbers=0))
+OUTPUT_BIAS = Node(Kind("bU", "output bias", "bias", "b_U", numbers=0))
+CHANCE = Node(Kind("chance", "measure at equal logits", "input", "c", numbers=0))
+PAST_THE_STREAM = (OUTPUT_BIAS, CHANCE)  # their paths cross nothing
 
 
 @dataclass(frozen=True)
@@ -90,17 +93,14 @@ class Logits:
         return "logits"
 
 
-Origin = Source | Unit  # what a path can start from
-Crossed = Head | Mlp | Unit  # what it can cross
-Whole = Source | Head | Mlp | StreamSite
-Node = Source | Head | Mlp | Unit | Junction | Logits
+Vertex = Node | Junction | Logits  # of the networkx graph
 
 
 @dataclass(frozen=True)
 class Step:
-    """What a path crosses, and the port that it enters by. Only a head's ports have names."""
+    """What a path crosses, and the port that it enters by. A layer with one input leaves that unnamed."""
 
-    node: Crossed
+    node: Node
     port: str = ""
 
     def __str__(self) -> str:
@@ -108,43 +108,24 @@ class Step:
 
     @property
     def is_head(self) -> bool:
-        return isinstance(self.node, Head)
-
-    @property
-    def on_stream(self) -> bool:
-        return isinstance(whole_of(self.node), StreamSite)
+        return self.node.is_head
 
 
-Item = Origin | Step  # one word of a path
+Item = Node | Step  # one word of a path: its source, or a step
 
 
-def node_of(item: Item) -> Origin | Crossed:
+def node_of(item: Item) -> Node:
     return item.node if isinstance(item, Step) else item
 
 
-def whole_of(node: Origin | Crossed) -> Whole:
-    return node.whole if isinstance(node, Unit) else node
-
-
-def size_of(item: Item) -> int:
-    """How many single items a range stands for."""
-    node = node_of(item)
-    return node.count if isinstance(node, Unit) else 1
-
-
-def singles(item: Item) -> Iterator[Item]:
-    node = node_of(item)
-    if not isinstance(node, Unit):
-        yield item
-        return
-    for index in range(node.index, node.index + node.count):
-        one = replace(node, index=index, count=1)
-        yield Step(one) if isinstance(item, Step) else one
+def singles(node: Node) -> Iterator[Node]:
+    """Each part of a range."""
+    return (replace(node, index=index, count=1) for index in range(node.index, node.index + node.count))
 
 
 def word(item: Item, rule: str, position: Position | None = None) -> str:
-    """An item in the pattern notation. A port is written only under a rule that has a choice of them."""
-    text = str(item if len(RULES[rule].ports) > 1 else node_of(item))
+    """An item in the pattern notation. Ports are written only with a baseline, since otherwise there is no choice."""
+    text = str(item if RULES[rule].uses_baseline else node_of(item))
     return text if position is None else f"{text}@{position}"
 
 
@@ -152,13 +133,13 @@ def word(item: Item, rule: str, position: Position | None = None) -> str:
 class Path:
     """One term of the expansion. It prints in the pattern notation, and equals that text."""
 
-    source: Origin
+    source: Node
     steps: tuple[Step, ...]
     rule: str
     positions: tuple[Position, ...] | None = None  # the position that each node writes, source first
 
     @property
-    def nodes(self) -> tuple[Origin | Crossed, ...]:
+    def nodes(self) -> tuple[Node, ...]:
         """The source, and then all that the path crosses."""
         return (self.source, *(step.node for step in self.steps))
 

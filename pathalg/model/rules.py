@@ -1,6 +1,6 @@
 """The rules: ways to turn a model's run into linear maps. docs/rules.md says what each one's values mean.
 
-The graph asks a rule which ports and sources there are, and each component asks it what to hold fixed.
+A layer's shape asks a rule which of its ports remain, and the layer itself asks it what to hold fixed.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,7 @@ class Rule:
     # With a baseline, every non-linear function becomes its secant between the two runs, and what both runs share
     # drops out. Without one, attention patterns and norm scales are held at the values of the prompt's run.
     uses_baseline: bool
-    mlps_are_steps: bool  # if not, an MLP's recorded output is a source
-
-    @property
-    def ports(self) -> tuple[str, ...]:
-        """Where a path can enter a head. A pattern that is held fixed leaves only the value."""
-        return PORTS if self.uses_baseline else ("v",)
+    mlps_are_steps: bool  # if not, only heads are, and any other layer's recorded output is a source
 
     @property
     def has_constants(self) -> bool:

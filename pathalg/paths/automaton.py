@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from pathalg.model.nodes import POS, TOK, Item, Logits, Mlp, Step, Whole, node_of, whole_of
+from pathalg.model.nodes import POS, TOK, Item, Logits, Node, Step, node_of
 from pathalg.paths.notation import Name, Pattern, PositionClass, Word
 
 State = Any  # hashable, and private to the automaton that made it
@@ -64,7 +64,7 @@ class PatternAutomaton:
             return None
         counts = self.pattern.order is not None and isinstance(item, Step) and item.is_head
         # A dictionary on the stream lies across every path, so a pattern need not mention it.
-        passable = isinstance(item, Step) and item.on_stream
+        passable = node_of(item).on_stream
         return Letter(matching(self.words), matching(self.pattern.through), counts, passable)
 
     def move(self, state: State, step: Symbol) -> State | None:
@@ -140,7 +140,7 @@ class EdgeAutomaton:
     Edges join whole components, and those from `tok` stand for all of the input, an unequal pair's `pos` included.
     """
 
-    senders: Mapping[Reader, frozenset[Whole]]
+    senders: Mapping[Reader, frozenset[Node]]
     pos_is_input: bool = True
 
     @property
@@ -151,13 +151,13 @@ class EdgeAutomaton:
         return iter(())
 
     def symbol(self, item: Item, held: PositionClass) -> Hashable:
-        whole = whole_of(node_of(item))
+        whole = node_of(item).whole
         if not isinstance(item, Step):
             return TOK if whole == POS and self.pos_is_input else whole
-        return Step(whole) if isinstance(whole, Mlp) else item
+        return Step(whole, item.port)
 
     def move(self, state: State, step: Symbol) -> State | None:
-        if step.on_stream:
+        if step.node.on_stream:
             return state
         return step if step.node in self.senders.get(state, ()) and step in self.senders else None
 

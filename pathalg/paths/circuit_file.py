@@ -17,9 +17,9 @@ from typing import Any, TypeGuard
 from pathalg import files
 from pathalg.errors import PathalgError, brief
 from pathalg.model.graph import Graph, lower
-from pathalg.model.nodes import POS, TOK, Head, Logits, Mlp, Path, Step, Whole, whole_of
+from pathalg.model.nodes import POS, TOK, Logits, Node, Path, Step
 from pathalg.model.rules import CONTRAST
-from pathalg.model.shape import Shape
+from pathalg.model.shape import Shape, uniform_shape
 from pathalg.paths.automaton import Automaton, EdgeAutomaton, PatternAutomaton, Reader, combine
 from pathalg.paths.names import parse_path
 from pathalg.paths.notation import parse
@@ -28,7 +28,7 @@ from pathalg.text import counted
 OWN_KEY = "pathalg"
 FORMAT = 1
 
-Edge = tuple[Whole, Reader]
+Edge = tuple[Node, Reader]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SavedCircuit:
             raise PathalgError("a saved circuit needs the contrast rule: give a baseline, or ask for that rule")
         if self.paths:
             return combine("|", *(PatternAutomaton(parse(str(path))) for path in self.paths))
-        senders: dict[Reader, set[Whole]] = defaultdict(set)
+        senders: dict[Reader, set[Node]] = defaultdict(set)
         for sender, reader in self.scores:
             senders[reader].add(sender)
         return EdgeAutomaton({reader: frozenset(some) for reader, some in senders.items()})
@@ -54,7 +54,7 @@ class SavedCircuit:
 
 def edges_of(path: Path) -> list[Edge]:
     """The edges that a path crosses. Those from `tok` stand for an unequal pair's `pos` too."""
-    senders = [TOK if node == POS and path.rule == CONTRAST.name else whole_of(node) for node in path.nodes]
+    senders = [TOK if node == POS and path.rule == CONTRAST.name else node.whole for node in path.nodes]
     readers: list[Reader] = [*path.steps, Logits()]
     return list(zip(senders, readers, strict=True))
 
@@ -70,10 +70,10 @@ def is_circuit_file(paths: object) -> TypeGuard[files.PathLike]:
     return isinstance(paths, os.PathLike) or (isinstance(paths, str) and paths.lower().endswith(".json"))
 
 
-def saved_name(node: Whole | Reader) -> str:
+def saved_name(node: Node | Reader) -> str:
     if isinstance(node, Step):
-        return saved_name(whole_of(node.node)) + (f"<{node.port}>" if node.port else "")
-    if isinstance(node, Head):
+        return saved_name(node.node.whole) + (f"<{node.port}>" if node.port else "")
+    if isinstance(node, Node) and node.is_head:
         return f"a{node.layer}.h{node.index}"
     return "input" if node == TOK else str(node)
 
@@ -88,7 +88,7 @@ def read_circuit(file: files.PathLike, model: Shape | None = None) -> SavedCircu
         raise PathalgError(f"{file} keeps some dimensions of each node: give a circuit of whole edges")
     has_mlps = any(map(_touches_mlp, edges))
     size: list[Any] = [config.get("n_layers"), config.get("n_heads")]
-    shape = Shape(os.path.basename(file), size[0], size[1], has_mlps, bool(config.get("parallel_attn_mlp")))
+    shape = uniform_shape(os.path.basename(file), size[0], size[1], has_mlps, bool(config.get("parallel_attn_mlp")))
     if model is not None and (shape.n_layers, shape.n_heads) != (model.n_layers, model.n_heads):
         raise PathalgError(
             f"{file} is a circuit of {shape.n_layers} layers of {shape.n_heads} heads, and {model.name} has "
@@ -147,4 +147,4 @@ def _touches_mlp(edge: str) -> bool:
 
 
 def _stage(reader: Reader, graph: Graph) -> int:
-    return graph.stage_of[reader.node] if isinstance(reader, Step) and isinstance(reader.node, Head | Mlp) else 10**9
+    return graph.stage_of[reader.node] if isinstance(reader, Step) else 10**9

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from pathalg.errors import PathalgError
 from pathalg.model.graph import Graph, Stage
-from pathalg.model.nodes import Item, Step, Unit, size_of
+from pathalg.model.nodes import Item, Node, Step, node_of
 from pathalg.paths import automaton as automata
 from pathalg.paths.notation import Name, PositionClass
 
@@ -22,7 +22,6 @@ MAX_TRANSITIONS = 10_000_000  # in all
 DEAD = -1
 
 Streams = TypeVar("Streams")
-N = TypeVar("N")
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def count(lattice: Lattice) -> int:
     def add(n: int, states: Sequence[State], below: list[int]) -> list[int]:
         stage, below = lattice.stages[n], [*below, 0]  # the last entry is DEAD's
         source_sizes, step_sizes = (
-            [size_of(item) for item in items for _ in range(lattice.n_classes)]
+            [node_of(item).count for item in items for _ in range(lattice.n_classes)]
             for items in (stage.sources, stage.steps)
         )
         return [
@@ -136,13 +135,15 @@ def with_all_paths(lattice: Lattice) -> Lattice:
 
 
 def _cut(stage: Stage, names: Sequence[Name]) -> Stage:
-    def pieces(node: N) -> Iterator[N | Unit]:
-        if not isinstance(node, Unit):
+    def pieces(node: Node) -> Iterator[Node]:
+        if not node.is_part:
             yield node
             return
         start, stop = node.index, node.index + node.count
         here = (
-            n.units for n in names if n.kind == node.kind and (not n.layers or n.layers[0] <= node.layer <= n.layers[1])
+            n.units
+            for n in names
+            if n.kind == node.kind.key and (not n.layers or n.layers[0] <= node.layer <= n.layers[1])
         )
         ends = {end for span in here if span for end in (span[0], span[1] + 1) if start < end < stop}
         for low, high in pairwise(sorted({start, stop, *ends})):

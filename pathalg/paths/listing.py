@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import cast
 
-from pathalg.model.nodes import Origin, Path, Step, singles, whole_of
+from pathalg.model.nodes import Node, Path, Step, singles
 from pathalg.paths.lattice import DEAD, Lattice
 
-Alive = set[tuple[Origin, int]]  # (source, state) for each way to have taken the steps so far
+Alive = set[tuple[Node, int]]  # (source, state) for each way to have taken the steps so far
 
 
 class Listing:
@@ -57,14 +56,14 @@ class Listing:
             alive = self._promising(alive, n, heads_left)
         for sources in sorted((source for source, _ in alive), key=self._source_rank):
             for source in singles(sources):
-                yield Path(cast(Origin, source), taken, self.graph.rule.name)
+                yield Path(source, taken, self.graph.rule.name)
         for n, below in entering:
             for i, step in enumerate(self.lattice.stages[n].steps if below else ()):
                 left = heads_left - step.is_head
                 moved = {(source, above) for source, state in below for above in self.steps[n].get((i, state), ())}
                 if left >= 0 and (moved := self._promising(moved, n, left)):
-                    for single in singles(step):
-                        yield from self._walk(n + 1, moved, (*taken, cast(Step, single)), left)
+                    for node in singles(step.node):
+                        yield from self._walk(n + 1, moved, (*taken, Step(node, step.port)), left)
 
     def _born(self, n: int) -> Alive:
         sources = self.lattice.stages[n].sources
@@ -78,6 +77,6 @@ class Listing:
     def _promising(self, alive: Alive, n: int, heads_left: int) -> Alive:
         return {(source, state) for source, state in alive if self.ahead[n][state] >> heads_left & 1}
 
-    def _source_rank(self, source: Origin) -> tuple[int, int]:
-        n = self.graph.stage_of[whole_of(source)]
+    def _source_rank(self, source: Node) -> tuple[int, int]:
+        n = self.graph.stage_of[source.whole]
         return n, self.lattice.stages[n].sources.index(source)

@@ -1,85 +1,127 @@
 """Names checked against a model and a rule, so that a slip is an error and never a zero."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from pathalg.errors import PathalgError, brief
 from pathalg.model.graph import Graph, Split, lower
-from pathalg.model.nodes import REST, Head, Item, Origin, Path, Position, Source, Step, Unit, node_of
+from pathalg.model.nodes import REST, Item, Node, Path, Position, Step, node_of
 from pathalg.model.rules import CONTRAST, FROZEN, GATE
-from pathalg.model.shape import Shape
+from pathalg.model.shape import LayerShape, NoMeaningError, Shape
 from pathalg.paths.notation import LAST_UNIT, Name, parse, parse_word
 
 
 def check(name: Name, graph: Graph) -> None:
-    shape, layers, rule = graph.shape, graph.shape.n_layers, graph.rule
-    beyond = name.layers is not None and name.layers[1] >= layers
-    error = name.excerpt.error
-    if name.kind == "head":
-        if not layers:
-            raise error(f"{shape.name} has no heads: its only path from the input is tok")
-        if beyond or (name.heads is not None and name.heads[1] >= shape.n_heads):
-            last = Head(layers - 1, shape.n_heads - 1)
-            raise error(f"no head {name.bare}: {shape.name} has heads 0.0 to {last}")
-    if name.port is not None and name.port not in rule.ports:
-        raise error(f"under the {rule} rule heads are entered by v only: give a baseline, or ask for the contrast rule")
-    if name.kind in ("m", "bm") and not shape.mlp:
-        raise error(f"{shape.name} has no MLPs: leave this out")
     if name.kind == "f":
         _check_features(name, graph)
-    if name.kind in ("head", "step", "f"):
+    elif layers := graph.shape.of(name.kind):
+        _check_component(name, graph, layers)
+    elif name.kind != "step":
+        _check_source(name, graph)
+    if name.port is not None:
+        _check_port(name, graph)
+
+
+def _check_component(name: Name, graph: Graph, layers: list[LayerShape]) -> None:
+    """A range may pass over layers of other kinds, but may not run past the model's end."""
+    named = [layer for layer in layers if name.reaches(layer.layer)]
+    index = name.heads or (name.units if name.numbers(layers[0].kind) else None)
+    too_high = index is not None and all(layer.n_units <= index[1] < LAST_UNIT for layer in named)
+    if not named or too_high or (name.layers is not None and name.layers[1] >= graph.shape.n_layers):
+        kind, numbers = layers[0].kind, [layer.layer for layer in layers]
+        every = f"{kind.plural} {layers[0].nodes[0]} to {layers[-1].nodes[-1]}"
+        gaps = f", in layers {', '.join(map(str, numbers))}" if len(numbers) < graph.shape.n_layers else ""
+        raise name.excerpt.error(f"no {kind.noun} {name.bare}: {graph.shape.name} has {every}{gaps}")
+    if name.units is not None and index is None:
+        _check_parts(name, graph, named)
+
+
+def _check_parts(name: Name, graph: Graph, layers: list[LayerShape]) -> None:
+    model, error, first = graph.shape.name, name.excerpt.error, layers[0]
+    fitting = [layer for layer in layers if layer.part is not None and name.numbers(layer.part)]
+    if not fitting and first.part is None:
+        raise error(f"{model}'s {first.nodes[0]} cannot be split: name it whole")
+    if not fitting and first.part is not None:
+        raise error(f"{first.nodes[0]} is split into {first.part.plural}, such as {first.nodes[0].part(first.part, 0)}")
+    part, size = fitting[0].part, max(layer.n_parts for layer in fitting)
+    assert part is not None and name.units is not None
+    if not size:
+        raise error(f"{model} does not say how many {part.plural} it has: name a model such as gpt2")
+    has_rest = any(layer.has_rest or (layer.biased and not layer.ports_under(graph.rule)) for layer in fitting)
+    if name.units == (REST, REST) and not has_rest:
+        raise error(f"under the {graph.rule} rule the {part.plural} leave nothing over here: name one by its number")
+    if size <= name.units[1] < LAST_UNIT:
+        raise error(f"no {part.noun} {name.bare}: {model}'s {first.kind.plural} have {part.plural} 0 to {size - 1}")
+
+
+def _check_source(name: Name, graph: Graph) -> None:
+    shape, error = graph.shape, name.excerpt.error
+    if found := _sources(name, graph):
+        beyond = name.layers is not None and name.layers[1] >= shape.n_layers
+        if beyond or not any(replace(name, port=None).matches(source, True) for source in found):
+            raise error(f"no {name.bare}: {shape.name} has {found[0]} to {found[-1]}")
         return
-    if name.kind == "chance" and not _present(name, graph):
+    if name.kind == "head":
+        raise error(f"{shape.name} has no heads: leave this out")
+    if name.kind in ("m", "bm") and not shape.mlp:
+        raise error(f"{shape.name} has no MLPs: leave this out")
+    if name.kind == "chance":
         raise error("only a run with no baseline has this source, and only if its measure is not a logit: leave it out")
-    if not _present(name, graph):
-        rules = [other for other in (FROZEN, GATE) if _present(name, lower(shape, other))]
-        unequal = ", or use it on a run whose prompt and baseline differ in length" if name.kind == "pos" else ""
-        if rules:
-            raise error(f"{name.bare} is no source under the {rule} rule: ask for the {rules[0]} rule{unequal}")
-        kinds = ", ".join(dict.fromkeys(node.kind for node in graph.stage_of if isinstance(node, Source)))
-        raise error(f"{shape.name} has no source {name.bare}: its kinds of source are {kinds}. Name another{unequal}")
-    if beyond:
-        raise error(f"no {name.bare}: {shape.name} has {name.kind}0 to {name.kind}{layers - 1}")
-    if name.units is not None:
-        _check_neurons(name, graph)
+    unequal = ", or use it on a run whose prompt and baseline differ in length" if name.kind == "pos" else ""
+    for other in (FROZEN, GATE):
+        with suppress(NoMeaningError):
+            if _sources(name, lower(shape, other)):
+                raise error(f"{name.bare} is no source under the {graph.rule} rule: ask for the {other} rule{unequal}")
+    kinds = ", ".join(dict.fromkeys(source.kind.letter for stage in graph.stages for source in stage.sources))
+    raise error(f"{shape.name} has no source {name.bare}: its kinds of source are {kinds}. Name another{unequal}")
 
 
-def _check_neurons(name: Name, graph: Graph) -> None:
-    shape = graph.shape
-    if shape.d_mlp is None:
-        raise name.excerpt.error(f"{shape.name} does not say how many neurons it has: name a model such as gpt2")
-    if name.units == (REST, REST) and (graph.rule.mlps_are_steps or not shape.mlp_bias):
-        raise name.excerpt.error("only an MLP with biases has this, under the frozen rule: name a neuron")
-    if name.units and shape.d_mlp <= name.units[1] < LAST_UNIT:
-        raise name.excerpt.error(f"no neuron {name.bare}: {shape.name}'s MLPs have neurons 0 to {shape.d_mlp - 1}")
+def _sources(name: Name, graph: Graph) -> list[Node]:
+    """The graph's sources of this name's kind, in any layer."""
+    kind = Name(name.excerpt, name.kind)
+    return [source for stage in graph.stages for source in stage.sources if kind.matches(source, True)]
+
+
+def _check_port(name: Name, graph: Graph) -> None:
+    layers = [
+        layer for layer in graph.shape.layers if name.kind in ("step", layer.kind.key) and name.reaches(layer.layer)
+    ]
+    if any(name.port in layer.ports_under(graph.rule) for layer in layers):
+        return
+    ports = list(dict.fromkeys(f":{port}" for layer in layers for port in layer.ports if port))
+    excerpt = name.excerpt.part(len(name.bare), len(name.bare) + 2)
+    if f":{name.port}" in ports:
+        raise name.excerpt.error(
+            f"under the {graph.rule} rule heads are entered by v only, and nothing else has ports: give a baseline, "
+            "or ask for the contrast rule"
+        )
+    if not ports:
+        raise excerpt.error(f"{name.bare} has no ports: write it alone")
+    raise excerpt.error(f"a port is {', '.join(ports[:-1])} or {ports[-1]}")
 
 
 def _check_features(name: Name, graph: Graph) -> None:
-    shape, layers = graph.shape, _layers(name, graph.shape)
+    shape, layers = graph.shape, _to_split(name, graph.shape)
     if not layers:
         loaded = ", ".join(f"f{d.layer}" for d in shape.dictionaries)
         repair = f"those loaded are {loaded}" if loaded else "load one with --features"
         raise name.excerpt.error(f"{shape.name} has no dictionary for {name.bare}: {repair}")
     if not graph.rule.uses_baseline:
         raise name.excerpt.error("dictionaries need the contrast rule: give a baseline, or ask for that rule")
+    if name.mark not in ("", "rest"):
+        raise name.excerpt.error("a feature is like f6.47, and what the features miss is f6.rest")
     size = max(d.n_features for d in shape.dictionaries if d.layer in layers)
     if name.units and size <= name.units[1] < LAST_UNIT:
         raise name.excerpt.error(f"no feature {name.bare}: the dictionary has features 0 to {size - 1}")
 
 
-def _present(name: Name, graph: Graph) -> bool:
-    """Whether the graph has anything of this name's kind. Layers are all alike, so the first three stages (the
-    embeddings, and layer 0's heads and MLP) and the unembedding have every kind between them."""
-    kind, whole = replace(name, layers=None, units=None, positions=None), lower(graph.shape, graph.rule, graph.extras)
-    items: list[Item] = [
-        item for stage in (*whole.stages[:3], whole.stages[-1]) for item in stage.sources + stage.steps
-    ]
-    return any(kind.matches(item, frozenset()) for item in items)
-
-
-def _layers(name: Name, shape: Shape) -> list[int]:
-    layers = [d.layer for d in shape.dictionaries] if name.kind == "f" else range(shape.n_layers)
-    return [layer for layer in layers if name.layers is None or name.layers[0] <= layer <= name.layers[1]]
+def _to_split(name: Name, shape: Shape) -> list[int]:
+    """The layers that must be split for a name to mean anything."""
+    if name.kind == "f":
+        return [d.layer for d in shape.dictionaries if name.reaches(d.layer)]
+    fitting = (layer for layer in shape.of(name.kind) if layer.part is not None and name.numbers(layer.part))
+    return [layer.layer for layer in fitting if name.units is not None and name.reaches(layer.layer)]
 
 
 def graph_for(names: Iterable[Name], graph: Graph) -> Graph:
@@ -87,8 +129,7 @@ def graph_for(names: Iterable[Name], graph: Graph) -> Graph:
     split: set[tuple[str, int]] = set()
     for name in names:
         check(name, graph)
-        if name.goes_inside:
-            split.update((name.kind, layer) for layer in _layers(name, graph.shape))
+        split.update((name.kind, layer) for layer in _to_split(name, graph.shape))
     return graph.splitting(split)
 
 
@@ -98,10 +139,17 @@ def parse_split(split: object, graph: Graph) -> Split:
     texts = [] if split is None else split if isinstance(split, Iterable) and not isinstance(split, str) else [split]
     layers: set[tuple[str, int]] = set()
     for name in (name for text in texts for name in parse_word(text, repair).names):
-        if name.kind not in ("m", "f") or name.positions or (name.units and name.units[1] < LAST_UNIT):
+        if name.kind in ("head", "step") or name.port or name.positions or (name.units and name.units[1] < LAST_UNIT):
             raise name.excerpt.error(repair)
-        check(replace(name, units=(0, LAST_UNIT)), graph)
-        layers.update((name.kind, layer) for layer in _layers(name, graph.shape))
+        # Each layer is split into its own kind of part.
+        parts = (layer.part for layer in graph.shape.of(name.kind) if layer.part and name.reaches(layer.layer))
+        for mark in {part.mark for part in parts} or {""}:
+            inside = replace(name, units=(0, LAST_UNIT), mark=mark)
+            check(name, graph)
+            if name.kind != "f" and not graph.shape.of(name.kind):
+                raise name.excerpt.error(repair)
+            check(inside, graph)
+            layers.update((name.kind, layer) for layer in _to_split(inside, graph.shape))
     return frozenset(layers)
 
 
@@ -134,7 +182,8 @@ def single_names(text: str, graph: Graph) -> list[Name]:
     for word in pattern.words:
         name = word.names[0]
         ranges = (name.layers, name.heads or name.units, None if isinstance(name.positions, str) else name.positions)
-        needed = {"head": 2, "f": 2, "m": 1, "b": 1, "bm": 1}.get(name.kind, 0)
+        kinds = (node.kind for node in graph.stage_of if node.kind.key == name.kind)
+        needed = 2 if name.kind in ("head", "f") else next((kind.numbers for kind in kinds), 0)
         vague = None in ranges[:needed] or any(span and span[0] != span[1] for span in ranges)
         if len(word.names) > 1 or word.optional or word.repeats or vague or name.kind in ("step", "bias"):
             raise name.excerpt.error("name just one here, such as 0.1: no lists, ranges or wildcards")
@@ -142,9 +191,9 @@ def single_names(text: str, graph: Graph) -> list[Name]:
     return [word.names[0] for word in pattern.words]
 
 
-def parse_heads(text: str, shape: Shape) -> tuple[Head, ...]:
+def parse_heads(text: str, shape: Shape) -> tuple[Node, ...]:
     """A head, or a virtual head written from input to output: `0.1 1.3`."""
-    heads: list[Head] = []
+    heads: list[Node] = []
     for name in single_names(text, lower(shape, FROZEN)):
         head = name.head()
         if head is None or name.positions:
@@ -155,7 +204,7 @@ def parse_heads(text: str, shape: Shape) -> tuple[Head, ...]:
     return tuple(heads)
 
 
-def parse_one_head(text: str, shape: Shape) -> Head:
+def parse_one_head(text: str, shape: Shape) -> Node:
     head, *others = parse_heads(text, shape)
     if others:
         raise PathalgError("a virtual head has no queries and keys of its own: name one head")
@@ -188,25 +237,25 @@ def parse_path(text: str, graph: Graph) -> Path:
         if not found:
             raise name.excerpt.error(f"under the {graph.rule} rule this cannot follow what comes before it")
         if len(found) > 1:
-            raise name.excerpt.error(f"a whole path names each head's port, as in {name.bare}:v")
+            raise name.excerpt.error(f"a whole path names the port of each step that has several, as in {found[-1][1]}")
         reached, step = found[0]
-        steps.append(Step(_single(name, step.node), step.port) if isinstance(step.node, Unit) else step)
+        steps.append(Step(_single(name, step.node), step.port))
     written = [name.positions for name in names if name.positions is not None]
     if written and len(written) < len(names):
         raise first.excerpt.error("a whole path has a position on every word, or on none")
     positions: tuple[Position, ...] = tuple(where if isinstance(where, str) else where[0] for where in written)
-    origin: Origin = _single(first, source) if isinstance(source, Unit) else source
-    return Path(origin, tuple(steps), graph.rule.name, positions or None)
+    return Path(_single(first, source), tuple(steps), graph.rule.name, positions or None)
 
 
 def _is(name: Name, item: Item) -> bool:
     """Whether a single name is this item, or one of this range."""
     node = node_of(item)
-    if not isinstance(node, Unit):
+    if not node.is_part:
         return name.matches(item, True)
     inside = name.units is not None and node.index <= name.units[0] < node.index + node.count
-    return inside and replace(name, units=None).matches(item, True) and name.kind == node.kind
+    return inside and replace(name, units=None).matches(item, True) and name.numbers(node.kind)
 
 
-def _single(name: Name, units: Unit) -> Unit:
-    return replace(units, index=name.units[0] if name.units else units.index, count=1)
+def _single(name: Name, node: Node) -> Node:
+    """The one part of a range that a name picks. Any other node is itself."""
+    return replace(node, index=name.units[0], count=1) if node.is_part and name.units else node

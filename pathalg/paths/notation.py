@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pathalg.errors import PathalgError, brief
-from pathalg.model.nodes import REST, Head, Item, Mlp, Source, Step, Unit, node_of
-from pathalg.model.rules import PORTS
+from pathalg.model.kinds import HEAD, Kind
+from pathalg.model.nodes import REST, Item, Node, Step, node_of
 from pathalg.text import visible
 
 MAX_PATTERN_LENGTH = 20_000
@@ -16,7 +16,7 @@ CLAUSES = ("through", "avoiding", "order")
 
 Span = tuple[int, int]  # an inclusive range; of positions, negative ones count from the end
 Where = Span | str  # what follows an @: a range of positions, or the name of a class of them
-PositionClass = frozenset[Where] | bool  # those that a slot lies in; with no prompt, all or none
+PositionClass = frozenset[Where] | bool  # the pattern's positions that include a slot; with no prompt, all or none
 
 # Every slot of a pair of prompts is in just one of these. paths/positions.py defines them.
 NAMED_POSITIONS = ("before", "changed", "after", "between", "end")
@@ -24,8 +24,9 @@ LAST_UNIT = 10**9
 
 _RANGE = r"_|[0-9]{1,9}(?:-[0-9]{1,9})?"
 _HEAD = re.compile(rf"({_RANGE})\.({_RANGE})|[Ll]({_RANGE})[Hh]({_RANGE})|a({_RANGE})\.h({_RANGE})")
-_LAYERED = re.compile(rf"(m|b|bm|f)({_RANGE})")
-_INSIDE = re.compile(rf"(m)({_RANGE})\.({_RANGE}|bias)|(f)({_RANGE})\.({_RANGE}|rest)")
+_LETTERED = re.compile(
+    rf"([a-z]{{1,3}})({_RANGE})(?:\.(?:([a-z]?)({_RANGE})|(bias|rest|shared)))?"
+)  # m5, m5.17 or m5.e3
 _POSITIONS = re.compile(r"(-?[0-9]{1,9})(?:-(-?[0-9]{1,9}))?")
 _WORDS = {"tok": "tok", "pos": "pos", "bU": "bU", "head": "head", "mlp": "m", "bias": "bias", "_": "step"}
 _WORDS |= {"features": "f", "chance": "chance"}
@@ -58,22 +59,21 @@ class Name:
     """One name in a word. A field that is None matches anything."""
 
     excerpt: Excerpt
-    kind: str  # a source's kind, or "head", "f", "bias" or "step"; "m" is an MLP as a source or as a step
+    kind: str  # the letter of a kind of node, or "head", "bias" or "step"
     layers: Span | None = None
     heads: Span | None = None
-    units: Span | None = None  # of neurons or features
+    units: Span | None = None  # the second number of a name that has a letter, as of a neuron
     port: str | None = None
     positions: Where | None = None
+    mark: str = ""  # what comes before the units, as in m5.e3; or the word in their place, as in f6.rest
 
     @property
     def bare(self) -> str:
         """As written, less any port and position."""
         return str(self.excerpt).partition("@")[0].partition(":")[0]
 
-    @property
-    def goes_inside(self) -> bool:
-        """Whether its layers must be split for it to mean anything."""
-        return self.kind == "f" or self.units is not None
+    def reaches(self, layer: int) -> bool:
+        return _in(layer, self.layers)
 
     def matches(self, item: Item, held: PositionClass) -> bool:
         """A range of units must lie wholly inside or outside this name's."""
@@ -83,19 +83,21 @@ class Name:
         if self.port not in (None, item.port if isinstance(item, Step) else None) or not _in(node.layer, self.layers):
             return False
         if self.kind == "step":
-            return isinstance(item, Step) and not item.on_stream
-        if isinstance(node, Unit):
-            if self.kind == node.kind:
-                return _in(node.index, self.units)
-            return self.kind == "m" and self.units is None and isinstance(node.whole, Mlp)
-        if isinstance(node, Source):
-            return self.kind == node.kind or (self.kind == "bias" and node.kind in ("b", "bm", "bU"))
-        return self.kind == "m" if isinstance(node, Mlp) else self.kind == "head" and _in(node.index, self.heads)
+            return isinstance(item, Step) and not node.on_stream
+        if self.kind == "bias":
+            return node.kind.role == "bias"
+        if self.units is None:
+            return self.kind in (node.kind.key, node.whole.kind.key) and _in(node.index, self.heads)
+        return self.numbers(node.kind) and _in(node.index, self.units)
 
-    def head(self) -> Head | None:
+    def numbers(self, kind: Kind) -> bool:
+        """Whether its second number is written as that of this kind's nodes is."""
+        return self.kind == kind.key and kind.numbers == 2 and self.mark in (kind.mark, kind.rest)
+
+    def head(self) -> Node | None:
         """The head that this names, if it names just one."""
         if self.layers and self.heads and self.layers[0] == self.layers[1] and self.heads[0] == self.heads[1]:
-            return Head(self.layers[0], self.heads[0])
+            return Node(HEAD, self.layers[0], self.heads[0])
         return None
 
 
@@ -112,7 +114,7 @@ class Word:
         return any(name.matches(item, held) for name in self._names_at[layer])
 
     @cached_property
-    def _names_at(self) -> dict[int | None, list[Name]]:
+    def _names_at(self) -> dict[int, list[Name]]:
         """By layer, since a route's words have dozens of names, and every step of the model meets each word."""
         return {}
 
@@ -210,31 +212,26 @@ def _name(excerpt: Excerpt) -> Name:
     rest, at, position_text = str(excerpt).partition("@")
     body, colon, port = rest.partition(":")
     layers = heads = units = None
+    mark = ""
     if body in _WORDS:
         kind = _WORDS[body]
     elif match := _HEAD.fullmatch(body):
         kind = "head"
         layers, heads = (_span(group, excerpt) for group in match.groups() if group is not None)
-    elif match := _LAYERED.fullmatch(body):
-        kind, layers = match[1], _span(match[2], excerpt)
-    elif match := _INSIDE.fullmatch(body):
-        kind, layer_text, unit_text = (group for group in match.groups() if group is not None)
-        layers, units = _span(layer_text, excerpt), _units(kind, unit_text, excerpt)
+    elif match := _LETTERED.fullmatch(body):
+        kind, layers, mark = match[1], _span(match[2], excerpt), match[3] or match[5] or ""
+        units = (REST, REST) if match[5] else _units(kind, match[4], excerpt) if match[4] else None
     else:
         raise excerpt.error(_unknown(str(excerpt)))
-    if colon and port not in PORTS:
-        raise excerpt.part(len(body), len(rest)).error("a port is :q, :k or :v")
-    if colon and kind not in ("head", "step"):
-        raise excerpt.part(len(body), len(rest)).error(f"only a head has ports: write {body}")
+    if colon and not re.fullmatch("[a-z]", port):
+        raise excerpt.part(len(body), len(rest)).error("a port is one letter, such as a head's :q, :k or :v")
     positions = _positions(position_text, excerpt.part(len(rest))) if at else None
-    return Name(excerpt, kind, layers, heads, units, port or None, positions)
+    return Name(excerpt, kind, layers, heads, units, port or None, positions, mark)
 
 
 def _units(kind: str, text: str, excerpt: Excerpt) -> Span:
     """`m3._` is all of the MLP, but `f3._` leaves out what the features miss."""
-    if text in ("rest", "bias"):
-        return REST, REST
-    return _span(text, excerpt) or (REST if kind == "m" else 0, LAST_UNIT)
+    return _span(text, excerpt) or (0 if kind == "f" else REST, LAST_UNIT)
 
 
 def _unknown(text: str) -> str:
@@ -270,8 +267,8 @@ def _positions(text: str, excerpt: Excerpt) -> Where:
     return low, high
 
 
-def _in(value: int | None, span: Span | None) -> bool:
-    return span is None or (value is not None and span[0] <= value <= span[1])
+def _in(value: int, span: Span | None) -> bool:
+    return span is None or span[0] <= value <= span[1]
 
 
 def parse_word(text: object, repair: str) -> Word:

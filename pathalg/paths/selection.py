@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import POS, TOK, Path, Source, placed_items, whole_of, word
+from pathalg.model.nodes import POS, REST, TOK, Node, Path, placed_items, word
 from pathalg.model.rules import RULES
 from pathalg.paths import lattice
 from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, PatternAutomaton, combine
@@ -92,7 +92,7 @@ class Selection:
         except PathalgError:
             select(self.graph, str(path))  # a name that the model lacks is an error, not an absence
             return False
-        crossed = {whole_of(step.node) for step in found.steps}
+        crossed = {step.node.whole for step in found.steps}
         if any(stage.site and stage.site not in crossed for stage in self.graph.stages):
             return False  # it stands for many of this set's paths, one for each feature of the stream
         automaton, state = self.automaton, self.automaton.start
@@ -177,7 +177,7 @@ def changes_between_runs(path: Path, graph: Graph) -> bool:
 
 
 def _is_recorded(path: Path) -> bool:
-    return path.source.kind == "m" and getattr(path.source, "index", 0) >= 0
+    return path.source.is_component and path.source.index != REST
 
 
 def _under_rule_of(graph: Graph, path: Path) -> Paths:
@@ -190,7 +190,7 @@ def _under_rule_of(graph: Graph, path: Path) -> Paths:
     (source, at), *steps = placed_items(path)
     first = word(source, rule.name, at)
     if rule.mlps_are_steps and _is_recorded(path):
-        constant = Source("bm", path.source.layer)
-        has_constant = isinstance(source, Source) and constant in graph.stage_of
+        constant = Node(path.source.kind.bias, path.source.layer)
+        has_constant = not path.source.is_part and constant in graph.stage_of
         first = f"... {first}" + f",{word(constant, rule.name, at)}" * has_constant
     return " ".join([first, *(word(step, rule.name, at) for step, at in steps)])

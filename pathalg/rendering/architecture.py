@@ -1,6 +1,7 @@
 """The residual stream with components reading and writing it, and a set of paths lit."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from itertools import groupby
 from math import ceil, isqrt
 
@@ -8,8 +9,7 @@ import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.model.graph import lower
-from pathalg.model.nodes import Head
-from pathalg.model.rules import PORTS
+from pathalg.model.nodes import Node
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.selection import Selection
 from pathalg.rendering import style
@@ -22,36 +22,31 @@ GAP, STAGE_HEIGHT, CELL_WIDTH, CELL_HEIGHT = 44, 40, 42, 26  # points
 
 @dataclass(frozen=True)
 class Lit:
-    """What some path of the set uses in one stage, with no layer numbers, so that layers can be compared."""
+    """What some path of the set uses in one stage. Nodes are moved to layer 0, so that layers can be compared."""
 
-    skip: bool
-    heads: frozenset[int]
-    ports: frozenset[str]
-    others: frozenset[str]  # kinds of source, and "mlp"
+    skip: bool = False
+    crossed: frozenset[Node] = frozenset()
+    ports: frozenset[str] = frozenset()
+    sources: frozenset[Node] = frozenset()
 
 
 def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
     """Neurons and features light their MLP, and a dictionary on the stream is not drawn."""
     graph = lower(paths.graph.shape, paths.graph.rule, paths.graph.extras)
-    lit = [
-        _lit(paths, n) if highlight else Lit(False, frozenset(), frozenset(), frozenset())
-        for n, stage in enumerate(paths.graph.stages)
-        if stage.site is None
-    ]
-    per_layer = (len(graph.stages) - 2) // max(1, graph.shape.n_layers)
+    lit = [_lit(paths, n) if highlight else Lit() for n, stage in enumerate(paths.graph.stages) if stage.site is None]
+    stages: dict[int, list[int]] = defaultdict(list)  # by layer
+    for n, layers in enumerate(graph.shape.stages, 1):
+        stages[layers[0].layer].append(n)
 
-    def stages(layer: int) -> range:
-        return range(1 + layer * per_layer, 1 + (layer + 1) * per_layer)
+    def look(layer: int) -> object:
+        return [(lit[n], [replace(one, layer=0) for one in graph.shape.stages[n - 1]]) for n in stages[layer]]
 
-    # Layers that are lit alike fold into one, once a model is deep.
-    deep = graph.shape.n_layers > UNFOLDED
-    runs = [
-        list(run)
-        for _, run in groupby(range(graph.shape.n_layers), lambda i: [lit[n] for n in stages(i)] if deep else i)
-    ]
-    if len(runs) * per_layer > MAX_STAGES:
+    # Layers that are built and lit alike fold into one, once a model is deep.
+    runs = [list(run) for _, run in groupby(stages, look if len(stages) > UNFOLDED else None)]
+    drawn = sum(len(stages[run[0]]) for run in runs)
+    if drawn > MAX_STAGES:
         raise PathalgError(
-            f"this diagram would have {len(runs) * per_layer} stages even when folded, and over {MAX_STAGES} cannot "
+            f"this diagram would have {drawn} stages even when folded, and over {MAX_STAGES} cannot "
             "be read: use a pattern that treats more layers alike"
         )
     dot = style.digraph("architecture", layout="neato", inputscale="72", splines="false")
@@ -60,10 +55,10 @@ def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
         [f"{graph.shape.name}, {graph.rule} rule", counted(paths.count(), "path") + subset], width=48
     )
     drawing = _Drawing(dot, paths, highlight)
-    drawing.end("in", [str(source) for source in graph.stages[0].sources], lit[0].others, "embed")
+    drawing.end("in", [str(source) for source in graph.stages[0].sources], set(map(str, lit[0].sources)), "embed")
     for run in runs:
         bottom = drawing.y
-        for n in stages(run[0]):
+        for n in stages[run[0]]:
             drawing.stage(n, lit[n], str(run[0]) if len(run) == 1 else "L")
         side = table(
             [[cell("", width=5, height=int(drawing.y - bottom - 8), border=1, sides="LTB", color=style.MUTED)]]
@@ -77,7 +72,9 @@ def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
         )
     drawing.y += 40
     reached = {"logits"} if highlight and paths else set()
-    drawing.end("out", ["logits", *map(str, graph.stages[-1].sources)], lit[-1].others | reached, "unembed")
+    drawing.end(
+        "out", ["logits", *map(str, graph.stages[-1].sources)], set(map(str, lit[-1].sources)) | reached, "unembed"
+    )
     drawing.line(drawing.last, "out:p0:s", lit[-1].skip, arrow=True)
     return dot
 
@@ -85,13 +82,17 @@ def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
 def _lit(paths: Selection, n: int) -> Lit:
     stage, states = paths.lattice().stages[n], paths.lattice().states[n]
     steps = [step for i, step in enumerate(stage.steps) if any(c.steps[i] != DEAD for c in states)]
-    kinds: set[str] = {source.kind for i, source in enumerate(stage.sources) if any(c.sources[i] for c in states)}
+    sources = [source for i, source in enumerate(stage.sources) if any(c.sources[i] for c in states)]
     return Lit(
         any(c.skip != DEAD for c in states),
-        frozenset(step.node.index for step in steps if isinstance(step.node, Head)),
+        frozenset(_in_any_layer(step.node) for step in steps),
         frozenset(step.port for step in steps if step.port),
-        frozenset(kinds | {"mlp" for step in steps if not step.is_head}),
+        frozenset(map(_in_any_layer, sources)),
     )
+
+
+def _in_any_layer(node: Node) -> Node:
+    return replace(node.whole, layer=0)
 
 
 class _Drawing:
@@ -105,7 +106,7 @@ class _Drawing:
         )
         self.y, self.last = 0.0, "in:p0:n"
 
-    def end(self, name: str, texts: list[str], lit: frozenset[str], role: str) -> None:
+    def end(self, name: str, texts: list[str], lit: set[str], role: str) -> None:
         cells = [self._box(text, text in lit, style.END, 54, port=f"p{i}") for i, text in enumerate(texts)]
         note = cell(small(role, 12), width=70, fixedsize="TRUE", height=CELL_HEIGHT)
         centre = (57 * (len(cells) - 1) + 73) / 2
@@ -113,13 +114,13 @@ class _Drawing:
 
     def stage(self, n: int, lit: Lit, layer: str) -> None:
         stage = self.graph.stages[n]
-        heads = sorted({step.node.index for step in stage.steps if isinstance(step.node, Head)})
-        boxes = [self._box(f"{layer}.{h}", h in lit.heads, style.HEAD) for h in heads]
-        if any(not step.is_head for step in stage.steps):
-            boxes.append(self._box(f"m{layer}", "mlp" in lit.others, style.MLP))
-        boxes += [
-            self._box(f"{s.kind}{layer}", s.kind in lit.others, style.MLP if s.kind == "m" else style.END)
-            for s in stage.sources
+        boxes = [
+            self._box(
+                f"{node.kind.letter}{layer}" + f".{node.index}" * (node.kind.numbers == 2),
+                _in_any_layer(node) in lit.crossed | lit.sources,
+                style.fill(node),
+            )
+            for node in (*dict.fromkeys(step.node for step in stage.steps), *stage.sources)
         ]
         across = ceil(len(boxes) / ceil(len(boxes) / max(BOXES_IN_ROW, isqrt(2 * len(boxes)))))
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
@@ -132,14 +133,15 @@ class _Drawing:
         self.dot.node(
             f"j{n}", "+", shape="circle", width="0.24", fixedsize="true", color=style.MUTED, pos=f"0,{join:.0f}!"
         )
-        read, written = bool(lit.heads or "mlp" in lit.others), bool(lit.heads or lit.others)
+        read, written = bool(lit.crossed), bool(lit.crossed or lit.sources)
         self.line(self.last, f"f{n}", lit.skip or read)
         self.line(f"f{n}", f"j{n}", lit.skip, arrow=True)
         if stage.steps:
             self.line(f"f{n}", f"r{n}", read)
             self.line(f"r{n}", f"s{n}", read, arrow=True)
-        if heads and self.graph.rule.uses_baseline:
-            ports = " ".join(port for port in PORTS if port in (lit.ports or PORTS))
+        named = dict.fromkeys(step.port for step in stage.steps if step.port)
+        if named and self.graph.rule.uses_baseline:
+            ports = " ".join(port for port in named if port in (lit.ports or named))
             self.dot.node(f"p{n}", f"<{small(ports, 12)}>", pos=f"{x + 26:.0f},{fork + 6:.0f}!")
         self.line(f"s{n}", f"w{n}", written)
         self.line(f"w{n}", f"j{n}", written, arrow=True)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pathalg.errors import PathalgError
-from pathalg.model.nodes import Head, Mlp
+from pathalg.model.nodes import Node
 from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
 from pathalg.text import token_labels, visible
 
@@ -132,28 +132,30 @@ def layer_by_position(
 
 
 @rc_context(SETTINGS)
-def layer_by_head(values: Mapping[Head | Mlp, float], title: str) -> Figure:
+def layer_by_head(values: Mapping[Node, float], title: str) -> Figure:
     """A heat map of values by component."""
     figure, axes = new_figure(3.8, title)
     draw_layer_by_head(figure, axes, values)
     return figure
 
 
-def draw_layer_by_head(
-    figure: Figure, axes: Axes, values: Mapping[Head | Mlp, float], reach: float | None = None
-) -> None:
-    """MLPs, if there are any, take a last column."""
+def draw_layer_by_head(figure: Figure, axes: Axes, values: Mapping[Node, float], reach: float | None = None) -> None:
+    """Each kind of component other than heads takes a column after theirs."""
     if not values:
         raise PathalgError("there is no head or MLP to map: widen the pattern")
-    n_heads = max((node.index + 1 for node in values if isinstance(node, Head)), default=0)
+    n_heads = max((node.index + 1 for node in values if node.is_head), default=0)
     layers = sorted({node.layer for node in values})
-    mlps = any(isinstance(node, Mlp) for node in values)
-    grid = [[math.nan] * (n_heads + mlps) for _ in range(layers[0], layers[-1] + 1)]
+    others = sorted({node.kind.letter for node in values if not node.is_head})
+    grid = [[math.nan] * (n_heads + len(others)) for _ in range(layers[0], layers[-1] + 1)]
     for node, value in values.items():
-        grid[node.layer - layers[0]][node.index if isinstance(node, Head) else n_heads] = value
+        row, column = (
+            grid[node.layer - layers[0]],
+            node.index if node.is_head else n_heads + others.index(node.kind.letter),
+        )
+        row[column] = value if math.isnan(row[column]) else row[column] + value
     _heat(figure, axes, grid, reach, layers[0])
     ticks = range(0, n_heads, math.ceil(n_heads / 12) or 1)
-    axes.set_xticks([*ticks, *[n_heads] * mlps], [*map(str, ticks), *["m"] * mlps])
+    axes.set_xticks([*ticks, *range(n_heads, n_heads + len(others))], [*map(str, ticks), *others])
     axes.yaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     axes.set(xlabel="head", ylabel="layer")
 

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 from pathalg.errors import PathalgError, brief
 from pathalg.facade import inner
 from pathalg.isolation import plain_torch
-from pathalg.model.graph import ANY_QUESTION, Graph, lower
-from pathalg.model.nodes import Head, Item, Logits, Path, StreamSite, Unit, Whole, node_of
-from pathalg.model.rules import CONTRAST, RULES
-from pathalg.model.shape import DictionaryShape, Shape
+from pathalg.model.graph import Graph, graph_of, lower
+from pathalg.model.nodes import Item, Logits, Node, Path, node_of
+from pathalg.model.rules import CONTRAST
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
 from pathalg.paths.names import check, group_word, parse_one_head
@@ -38,7 +37,7 @@ def of_paths(
 ) -> Flow:
     """Any paths, each with its value. `tokens` is needed only if they have positions."""
     edges = flows(paths)
-    units = {node for (node, _), _, _ in edges if isinstance(node, Unit)}
+    units = {node for (node, _), _, _ in edges if isinstance(node, Node) and node.is_part}
     return Flow(graph, edges, caption, group_names(graph, names, units=units), tokens)
 
 
@@ -63,37 +62,11 @@ def of_path(given: Path | Ranked, names: object) -> Flow:
     in the caption."""
     path, value = (given.path, given.value) if isinstance(given, Ranked) else (given, 1.0)
     caption = f"{path}: {number(value)}" if isinstance(given, Ranked) else str(path)
-    layers = 1 + max((node.layer or 0 for node in path.nodes), default=0)
-    graph = _graph_holding(path, layers)
+    graph = graph_of(path)
     flow = of_paths(graph, [(replace(path, positions=None), value)], [caption], (), None)
     flow.scaled, members = False, {str(node) for node in path.nodes}
-    groups = group_names(graph, names, False, [node for node in path.nodes if isinstance(node, Unit)])
+    groups = group_names(graph, names, False, [node for node in path.nodes if node.is_part])
     return replace(flow, names={node: name for node, name in groups.items() if node in members})
-
-
-def _graph_holding(path: Path, layers: int) -> Graph:
-    units = [node for node in path.nodes if isinstance(node, Unit)]
-    sites = {
-        unit.layer: "resid_pre" if isinstance(unit.whole, StreamSite) else "mlp_out"
-        for unit in units
-        if unit.kind == "f"
-    }
-    for before, node in pairwise(path.nodes):
-        if isinstance(node, Unit) and isinstance(node.whole, StreamSite) and before.layer == node.layer:
-            sites[node.layer] = "resid_mid" if isinstance(before, Head) else "resid_post"
-    shape = Shape(
-        "",
-        layers,
-        1 + max((node.index for node in path.nodes if isinstance(node, Head)), default=0),
-        mlp=True,
-        pos=True,
-        attention_bias=True,
-        mlp_bias=True,
-        output_bias=True,
-        d_mlp=1,
-        dictionaries=tuple(DictionaryShape(layer, site, 1) for layer, site in sites.items()),
-    )
-    return lower(shape, RULES[path.rule], ANY_QUESTION, split=frozenset((unit.kind, unit.layer) for unit in units))
 
 
 def of_circuit(circuit: ScoredCircuit, names: object) -> Flow:
@@ -112,17 +85,16 @@ def of_saved_circuit(saved: SavedCircuit, names: object) -> Flow:
     return _of_edges(lower(saved.shape, CONTRAST), saved.scores, caption, names)
 
 
-def _of_edges(graph: Graph, scores: Mapping[tuple[Whole, Reader], float], caption: list[str], names: object) -> Flow:
+def _of_edges(graph: Graph, scores: Mapping[tuple[Node, Reader], float], caption: list[str], names: object) -> Flow:
     edges: dict[Link, float] = {}
     for (sender, reader), score in scores.items():
-        assert not isinstance(sender, StreamSite)
         node, port = (reader, "") if isinstance(reader, Logits) else (reader.node, reader.port)
         edges[(sender, None), (node, None), port] = score
     return Flow(graph, edges, caption, group_names(graph, names))
 
 
 def of_composition(composition: Composition, names: object) -> Flow:
-    def place(name: str) -> tuple[Head, None]:
+    def place(name: str) -> tuple[Node, None]:
         return parse_one_head(name, shape), None
 
     top, shape = inner(composition)
@@ -138,7 +110,7 @@ def of_composition(composition: Composition, names: object) -> Flow:
     return Flow(graph, edges, lines, group_names(graph, names), signed=False)
 
 
-def group_names(graph: Graph, names: Any, check_names: bool = True, units: Iterable[Unit] = ()) -> dict[str, str]:
+def group_names(graph: Graph, names: Any, check_names: bool = True, units: Iterable[Node] = ()) -> dict[str, str]:
     """A component -> its group's name, from {"name movers": "9.6,9.9"} or from what `pathalg.heads` gives.
     Neurons and features are many, so only those among `units` are looked at."""
     if hasattr(names, "heads"):

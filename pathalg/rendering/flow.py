@@ -8,8 +8,7 @@ import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import Crossed, Head, Logits, Mlp, Path, Position, Source, Unit, whole_of
-from pathalg.model.rules import PORTS
+from pathalg.model.nodes import Logits, Node, Path, Position
 from pathalg.rendering import style
 from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.lanes import choose_lanes
@@ -17,7 +16,7 @@ from pathalg.rendering.routes import Router
 from pathalg.rendering.style import cell, escaped, small, table
 
 MAX_EDGES, WIDE_FAN = 400, 6
-Place = tuple[Source | Crossed | Logits, Position | None]  # a node, and the position that it writes
+Place = tuple[Node | Logits, Position | None]  # a node, and the position that it writes
 Link = tuple[Place, Place, str]  # sender, reader and port
 
 THINNEST, THICKEST = 0.7, 9.0  # points
@@ -33,7 +32,7 @@ def links(path: Path) -> list[Link]:
 
 
 def is_unit(place: Place) -> bool:
-    return isinstance(place[0], Unit)
+    return isinstance(place[0], Node) and place[0].is_part
 
 
 def flows(paths: Iterable[tuple[Path, float]]) -> dict[Link, float]:
@@ -112,12 +111,17 @@ class Flow:
 
     def _reading_order(self, place: Place) -> tuple[object, ...]:
         node, at = place
-        index = getattr(node, "index", -1)
-        return self._stage(place), index if isinstance(index, int) else -1, str(node), isinstance(at, str), at or 0
+        index = node.index if isinstance(node, Node) and node.kind.numbers == 2 else -1
+        return self._stage(place), index, str(node), isinstance(at, str), at or 0
 
     def _stage(self, place: Place) -> int:
         node = place[0]
-        return len(self.graph.stages) if isinstance(node, Logits) else self.graph.stage_of[whole_of(node)]
+        return len(self.graph.stages) if isinstance(node, Logits) else self.graph.stage_of[node.whole]
+
+    def _ports(self, place: Place) -> tuple[str, ...]:
+        """Those that are drawn, where a node has a choice of them."""
+        ports = self.graph.ports(place[0]) if self.ports and isinstance(place[0], Node) else ()
+        return ports if len(ports) > 1 else ()
 
     def _rows(self) -> list[list[Place]]:
         """One row for each stage. A stage shares the row below if none of that row sends to it, and neither
@@ -129,7 +133,9 @@ class Flow:
         for places in stages.values():
             below = rows[-1] if rows else []
             joined = any(sender in below and reader in places for sender, reader, _ in self.edges)
-            layers = {getattr(node, "layer", str(node)) for node, _ in below + places}
+            layers = {
+                node.layer if isinstance(node, Node) and node.kind.numbers else str(node) for node, _ in below + places
+            }
             if below and not joined and len(layers) == 1 and not any(map(is_unit, below + places)):
                 below += places
             else:
@@ -157,7 +163,7 @@ class Flow:
         routes = {link: {"tailport": "n"} if fan[link[0]] <= WIDE_FAN else {} for link in self.edges}
         for (_, (reader, _), port), route in routes.items():
             if not isinstance(reader, Logits):
-                route["headport"] = f"{port}:s" if self.ports and port else "s"
+                route["headport"] = f"{port}:s" if port in self._ports((reader, None)) else "s"
         return routes
 
     def _over_tokens(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
@@ -199,9 +205,9 @@ class Flow:
 
         def end(place: Place, side: int, port: str = "") -> tuple[float, float]:
             """Just inside the node, which is drawn over the edge."""
-            tall = self.ports and isinstance(place[0], Head)
-            across = PORT_WIDTH * (PORTS.index(port) - 1) if tall and port else 0
-            return x[numbers[place]] + across, row_of[numbers[place]] * self.row_height + side * (15 if tall else 9)
+            ports = self._ports(place)
+            across = PORT_WIDTH * (ports.index(port) - (len(ports) - 1) / 2) if port in ports else 0
+            return x[numbers[place]] + across, row_of[numbers[place]] * self.row_height + side * (15 if ports else 9)
 
         return {link: {"pos": router.spline(end(link[0], 1), end(link[1], -1, link[2]))} for link in widest_first}
 
@@ -213,20 +219,14 @@ class Flow:
 
     def _node(self, dot: graphviz.Digraph, place: Place, **attributes: str) -> None:
         node, group = place[0], self.names.get(str(place[0]))
-        fill = (
-            style.HEAD
-            if isinstance(node, Head)
-            else style.MLP
-            if isinstance(node, Mlp) or is_unit(place)
-            else style.END
-        )
+        fill, ports = style.fill(node) if isinstance(node, Node) else style.END, self._ports(place)
         name = small(str(node), 12, style.INK) if is_unit(place) else f"<B>{node}</B>"
-        rows = [[cell(name, colspan=3, width=48, cellpadding=3)]]
-        if self.ports and isinstance(node, Head):
+        rows = [[cell(name, colspan=len(ports) or 3, width=48, cellpadding=3)]]
+        if ports:
             used = {port for _, reader, port in self.edges if reader == place}
-            letters = (small(p, 11, style.INK if p in used else style.FAINT) for p in PORTS)
+            letters = (small(p, 11, style.INK if p in used else style.FAINT) for p in ports)
             rows.append(
-                [cell(text, port=p, border=1, sides="T", cellpadding=0) for p, text in zip(PORTS, letters, strict=True)]
+                [cell(text, port=p, border=1, sides="T", cellpadding=0) for p, text in zip(ports, letters, strict=True)]
             )
         label = table(rows, border=1, style="rounded", color=style.MUTED, bgcolor=self.colours.get(group or "", fill))
         dot.node(self.ids[place], f"<{label}>", id=self.ids[place], tooltip=str(node), **attributes)
@@ -257,6 +257,6 @@ def _enclosed(places: Iterable[Place]) -> dict[object, list[Place]]:
     """The units among the places, by the MLP or dictionary that holds them."""
     holders: dict[object, list[Place]] = defaultdict(list)
     for node, at in places:
-        if isinstance(node, Unit):
+        if isinstance(node, Node) and node.is_part:
             holders[node.whole].append((node, at))
     return holders

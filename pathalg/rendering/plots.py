@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
-from pathalg.model.nodes import Head, Mlp, Position, StreamSite
+from pathalg.model.nodes import Node, Position
 from pathalg.paths.notation import EVERYTHING
 from pathalg.rendering.charts import (
     MAX_TICKS,
@@ -156,7 +156,7 @@ def sweep_map(result: Sweep) -> Figure:
         values = {layout.cells[name]: effect for name, effect in effects.items()}
         title = "Effect of patching the residual stream" if result.pattern == EVERYTHING else title
         return layer_by_position(values, layout.rows, layout.columns, title, "effect")
-    wholes = {node: effects[name] for name in effects if isinstance(node := layout[name], Head | Mlp)}
+    wholes = {node: effects[name] for name in effects if not (node := layout[name]).is_part}
     if len(wholes) == len(effects):
         return layer_by_head(wholes, title)
     largest = sorted(effects, key=lambda name: -abs(effects[name]))[:NODES_SHOWN]
@@ -182,15 +182,15 @@ def node_map(result: Nodes) -> Figure:
     return nodes_by_head(result) if list(inner(result).columns) in ([None], []) else nodes_by_position(result)
 
 
-def _by_component(result: Nodes) -> Iterator[tuple[Head | Mlp, Position | None, float]]:
+def _by_component(result: Nodes) -> Iterator[tuple[Node, Position | None, float]]:
     """A dictionary on the stream is no component. An MLP is one, whether it is a step or a source."""
     for _, node, position, value, _ in map(inner(result).entry, range(inner(result).size)):
-        if not isinstance(node, StreamSite):
-            yield node if isinstance(node, Head) else Mlp(node.layer or 0), position, value
+        if node.is_component:
+            yield node, position, value
 
 
 def nodes_by_head(result: Nodes) -> Figure:
-    values: dict[Head | Mlp, float] = defaultdict(float)
+    values: dict[Node, float] = defaultdict(float)
     for component, _, value in _by_component(result):
         values[component] += value
     return layer_by_head(values, f"Sum of the paths through each head and MLP\n{_subset(result)}".strip())
@@ -203,9 +203,9 @@ def nodes_by_position(result: Nodes) -> Figure:
     values: dict[tuple[str, str], float] = defaultdict(float)
     depths = {}
     for component, position, value in _by_component(result):
-        row = f"heads {component.layer}" if isinstance(component, Head) else str(component)
+        row = f"heads {component.layer}" if component.is_head else str(component)
         values[row, listed.columns[position]] += value
-        depths[row] = component.layer, isinstance(component, Mlp)
+        depths[row] = component.layer, component.kind.key == "m"
     rows = sorted(depths, key=depths.__getitem__)
     columns = [column for column in listed.columns.values() if any((row, column) in values for row in rows)]
     return layer_by_position(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import graphviz
 
+from pathalg.model.nodes import Node
 from pathalg.text import visible
 
 # Okabe and Ito's blue and orange stay apart under colour-blindness. In greyscale the orange is
@@ -24,6 +25,11 @@ def digraph(name: str, **attributes: str) -> graphviz.Digraph:
         node_attr={"fontname": FONT, "fontsize": "13", "fontcolor": INK, "shape": "plain", "color": INK},
         edge_attr={"fontname": FONT, "fontsize": "11", "fontcolor": MUTED, "arrowsize": "0.55", "color": MUTED},
     )
+
+
+def fill(node: Node) -> str:
+    """The colour of a node's box."""
+    return HEAD if node.is_head else MLP if node.is_component or node.is_part else END
 
 
 def escaped(text: str) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby
 import graphviz
 
 from pathalg.errors import PathalgError
-from pathalg.model.nodes import Head, Path
+from pathalg.model.nodes import Path
 from pathalg.paths.selection import Selection
 from pathalg.rendering import style
 from pathalg.rendering.style import cell, small, table
@@ -63,7 +63,7 @@ def expansion(paths: Selection) -> graphviz.Digraph:
 
 def _chain(dot: graphviz.Digraph, name: str, path: Path, x: float, bottom: float, top: float) -> None:
     texts = [*str(path).split(), "logits"]
-    fills = [style.END, *(style.LIT if isinstance(step.node, Head) else style.MLP for step in path.steps), style.END]
+    fills = [style.END, *(style.LIT if step.node.is_head else style.MLP for step in path.steps), style.END]
     for i, (text, fill) in enumerate(zip(texts, fills, strict=True)):
         box = table(
             [[cell(small(text, 13, style.INK), width=48)]], border=1, style="rounded", color=style.MUTED, bgcolor=fill

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 
 from pathalg.facade import Facade, inner
-from pathalg.model.nodes import Crossed, Origin
+from pathalg.model.nodes import Node
 from pathalg.results.question import Question
 from pathalg.results.table import Record, Result, Table, decimals
 from pathalg.text import number, quoted, unbroken
@@ -183,7 +183,7 @@ class Grid:
     in_stream: bool  # each row is a point of the residual stream, and not a layer's components
 
 
-Senders = dict[str, Origin | Crossed]  # by the name of each one's patch
+Senders = dict[str, Node]  # by the name of each one's patch
 
 
 @dataclass(frozen=True, repr=False)

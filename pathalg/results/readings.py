@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pathalg.facade import Facade
-from pathalg.model.nodes import Position, Whole
+from pathalg.model.nodes import Node, Position
 from pathalg.results.question import Question
 from pathalg.results.table import Figure, Record, Result, Table, decimals
 from pathalg.text import counted, listed_tokens, number, quoted, unbroken
@@ -21,9 +21,7 @@ class NodeList:
     question: Question
     size: int
     top: int | None
-    entry: Callable[
-        [int], tuple[str, Whole, Position | None, float, float | None]
-    ]  # name, component, position, figures
+    entry: Callable[[int], tuple[str, Node, Position | None, float, float | None]]  # name, component, position, figures
     columns: dict[Position | None, str]  # each position, with its token
     split: bool
 

@@ -11,7 +11,7 @@ from pathalg.errors import PathalgError, brief
 from pathalg.model.graph import Extras, Split, lower
 from pathalg.model.nodes import CHANCE, POS
 from pathalg.model.rules import rule_named
-from pathalg.model.shape import DictionaryShape, Shape
+from pathalg.model.shape import DictionaryShape, Shape, uniform_shape
 from pathalg.paths.names import parse_path, parse_split
 from pathalg.results.question import Question
 from pathalg.results.table import SCHEMA, Record
@@ -70,7 +70,15 @@ class SavedRanking:
 
 
 def shape_fields(shape: Shape, format: int) -> Record:
-    written = {name: getattr(shape, name) for name in _SHAPE[format]}
+    heads, mlps = shape.of("head"), shape.of("m")
+    of_layers = {
+        "attention_bias": any(layer.biased for layer in heads),
+        "query_bias": any("q" in layer.biased_ports for layer in heads),
+        "key_bias": any("k" in layer.biased_ports for layer in heads),
+        "mlp_bias": any(layer.biased for layer in mlps),
+        "d_mlp": max((layer.n_parts for layer in mlps), default=0) or None,
+    }
+    written = {name: of_layers[name] if name in of_layers else getattr(shape, name) for name in _SHAPE[format]}
     return written | ({"dictionaries": list(map(vars, shape.dictionaries))} if format > 1 else {})
 
 
@@ -99,7 +107,10 @@ def _read(content: Record) -> SavedRanking:
         raise PathalgError(f"it has format {format}, and this pathalg reads 1 to {FORMAT}")
     described = _checked(content.get("shape"), _SHAPE[format], "shape")
     dictionaries = tuple(DictionaryShape(**each) for each in described.pop("dictionaries", ()))
-    shape, question = Shape(**described, dictionaries=dictionaries), _question(_checked(content, _QUESTION[format]))
+    shape, question = (
+        uniform_shape(**described, dictionaries=dictionaries),
+        _question(_checked(content, _QUESTION[format])),
+    )
     by_slot = [question.baseline_tokens, *(question.alignment or {}).values()]
     if any(each is not None and len(each) != len(question.tokens) for each in by_slot):
         raise PathalgError("its prompt and baseline differ in length")

@@ -46,6 +46,8 @@ def rank(
     question = run.question
     if resolution.by == "number" and run.has_baseline and len({end for end, _ in run.executor.templates}) > 1:
         question = replace(question, notes=[*question.notes, OFFER_OF_NAMES])
+    if note := _cancelling(rows, float(largest.totals.mean())):
+        question = replace(question, notes=[*question.notes, note])
     by_row = [largest.by_row[row.path].tolist() for row in rows] if len(run.rows) > 1 else None
     unlisted = max([largest.threshold, *(abs(largest.means[path]) for path in best[top:])])
     ranking = Ranking(
@@ -58,14 +60,18 @@ def rank(
         chosen.count() if chosen.positions else count(binding.lattice),
         Context(question, chosen.graph.shape, chosen.graph.extras, chosen.graph.split, by_row),
     )
-    # `chance` is a constant that the other paths climb from, so they are judged without it.
-    gross = sum(abs(row.value) for row in rows if row.path.source != CHANCE)
-    net = ranking.total - sum(row.value for row in rows if row.path.source == CHANCE)
-    if gross > CANCELLING * abs(net):
-        warn(
-            f"the listed paths cancel heavily: their magnitudes add up to {gross:.3g}, and the set's total is "
-            f"{net:.3g}. Read sums over sets rather than single paths"
-        )
     if not largest.complete:
         warn("the search stopped early, so larger paths may be missing: narrow the pattern, or ask for fewer")
     return ranking
+
+
+def _cancelling(rows: list[Ranked], total: float) -> str | None:
+    """`chance` is a constant that the other paths climb from, so they are judged without it."""
+    gross = sum(abs(row.value) for row in rows if row.path.source != CHANCE)
+    net = total - sum(row.value for row in rows if row.path.source == CHANCE)
+    if gross <= CANCELLING * abs(net):
+        return None
+    return (
+        f"The listed paths cancel heavily: their magnitudes add up to {gross:.3g}, and the set's total is {net:.3g}. "
+        "Read sums over sets rather than single paths."
+    )

@@ -14,7 +14,7 @@ from torch import Tensor
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions
 from pathalg.layers.contract import LinearLayer, Sources
-from pathalg.model.nodes import Head, Mlp, Path, Source, Step, Unit
+from pathalg.model.nodes import Node, Path, Step
 
 SKIP = -1
 
@@ -95,14 +95,12 @@ def path_of(choices: list[int], transitions: Transitions, labels: Labels) -> Pat
     return Path(source, steps, transitions.lattice.graph.rule.name, positions or None)
 
 
-def _source(owners: list[Sources], number: int) -> Source | Unit:
+def _source(owners: list[Sources], number: int) -> Node:
     """A stage's sources are numbered over their owners, and within each over units."""
     owner, *others = owners
     if number >= len(owner.members):
         return _source(others, number - len(owner.members))
-    source = owner.members[number]
-    assert isinstance(source, Source | Unit)
-    return source
+    return owner.members[number]
 
 
 def _step(blocks: list[LinearLayer], number: int) -> Step:
@@ -111,6 +109,4 @@ def _step(blocks: list[LinearLayer], number: int) -> Step:
     unit, port = divmod(number, len(block.ports))
     if unit >= len(block.members):
         return _step(others, number - len(block.members) * len(block.ports))
-    node = block.members[unit]
-    assert isinstance(node, Head | Mlp | Unit)
-    return Step(node, block.ports[port])
+    return Step(block.members[unit], block.ports[port])

@@ -116,7 +116,9 @@ class Expansion:
         parts = []
         if graph.rule.mlps_are_steps:
             ports = "Q, K and V enter a head by that port" if graph.rule.uses_baseline else "V crosses a head"
-            parts.append(f"E embeds, {ports}, {'M crosses an MLP, ' * graph.shape.mlp}and U unembeds.")
+            layers = dict.fromkeys(layer.kind for layer in graph.shape.layers if layer.kind.role != "head")
+            crossings = [f"{kind.symbol} crosses {_one(kind.noun)}" for kind in layers]
+            parts.append(", ".join(["E embeds", *[ports] * bool(graph.shape.n_heads), *crossings, "and U unembeds."]))
         if graph.split:
             parts.append("In M, m and F, a second number names a neuron or a feature, and a range is a sum.")
         if is_applied(graph):
@@ -129,6 +131,16 @@ class Expansion:
                 "bU": "b_U the output's bias",
                 "chance": "c the measure at equal logits",
             }
-            kinds = {source.kind for stage in graph.stages for source in stage.sources}
-            parts.append(", ".join(text for kind, text in names.items() if kind in kinds) + ".")
+            kinds = {source.kind.letter: source.whole.kind for stage in graph.stages for source in stage.sources}
+            others = [kind for letter, kind in kinds.items() if letter not in names]
+            meanings = [text for letter, text in names.items() if letter in kinds]
+            meanings += [
+                f"{k.symbol} {_one(k.noun)}" if k.role != "layer" else f"{k.symbol.lower()} {_one(k.noun)}'s output"
+                for k in others
+            ]
+            parts.append(", ".join(meanings) + ".")
         return " ".join(parts)
+
+
+def _one(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiouM" else f"a {noun}"

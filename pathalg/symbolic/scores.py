@@ -5,11 +5,12 @@ so a pair is the paper's A_q ⊗ A_k ⊗ W, which is evaluated as A_q t W tᵀ A
 """
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from sympy import Identity, KroneckerProduct, MatrixExpr, MatrixSymbol, Transpose
 
 from pathalg.model.graph import Graph, lower
-from pathalg.model.nodes import Head, Path
+from pathalg.model.nodes import TOK, Node, Path
 from pathalg.model.rules import FROZEN
 from pathalg.model.shape import Shape
 from pathalg.symbolic.terms import W_E, D, N, ov, pattern, product
@@ -30,17 +31,18 @@ class Extra:
 Side = Path | Extra
 
 
-def below(shape: Shape, head: Head) -> Graph:
+def below(shape: Shape, head: Node) -> Graph:
     """The graph whose paths end in the stream that the head reads."""
-    return lower(replace(shape, n_layers=head.layer, output_bias=False), FROZEN)
+    earlier = takewhile(lambda stage: shape.layer_of(head) not in stage, shape.stages)
+    return lower(replace(shape, stages=tuple(earlier), output_bias=False), FROZEN)
 
 
 def extras(shape: Shape, port: str) -> list[Extra]:
-    biased = shape.query_bias if port == "q" else shape.key_bias
+    biased = any(port in layer.biased_ports for layer in shape.layers)
     return [Extra("pos")] * shape.shortformer + [Extra(f"b{port.upper()}")] * biased
 
 
-def pair_term(head: Head, query: Side, key: Side) -> MatrixExpr:
+def pair_term(head: Node, query: Side, key: Side) -> MatrixExpr:
     """A source other than `tok` stands in the place of W_E, with a column for each position."""
     across, within = [], []
     for side in (query, key):
@@ -51,9 +53,9 @@ def pair_term(head: Head, query: Side, key: Side) -> MatrixExpr:
 
 
 def _source(side: Side) -> MatrixExpr:
-    if isinstance(side, Path) and side.source.kind == "tok":
+    if isinstance(side, Path) and side.source == TOK:
         return W_E
-    if isinstance(side, Path) and side.source.layer is not None:
-        return MatrixSymbol(f"{side.source.kind}^{side.source.layer}", D, N)
+    if isinstance(side, Path) and side.source.kind.numbers:
+        return MatrixSymbol(f"{side.source.kind.letter}^{side.source.layer}", D, N)
     name = str(side.source if isinstance(side, Path) else side)
     return MatrixSymbol("W_pos" if name == "pos" else f"b_{name[1]}", D, N)

@@ -12,7 +12,7 @@ from functools import cache
 from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Symbol, ZeroMatrix
 
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import PAST_THE_STREAM, Head, Origin, Path, Step, Unit
+from pathalg.model.nodes import PAST_THE_STREAM, TOK, Node, Path, Step
 from pathalg.model.rules import RULES, Rule
 
 N, D, V = (Symbol(name, integer=True, positive=True) for name in ("n_pos", "d_model", "d_vocab"))
@@ -44,35 +44,31 @@ def in_kronecker_form(rule: Rule) -> bool:
     return not rule.mlps_are_steps
 
 
-def superscript(node: Unit) -> str:
-    return str(node).removeprefix(node.kind)
+def _named(symbol: str, node: Node) -> str:
+    """With the node's numbers as a superscript."""
+    return f"{symbol}^{str(node).removeprefix(node.kind.letter)}" if node.kind.numbers else symbol
 
 
 @cache
 def operator(step: Step, rule: Rule) -> MatrixExpr:
     if in_kronecker_form(rule):
         return KroneckerProduct(pattern(step.node), ov(step.node))
-    if isinstance(step.node, Unit):
-        return MatrixSymbol(f"{step.node.kind.upper()}^{superscript(step.node)}", N * D, N * D)
-    name = f"{step.port.upper()}^{step.node}" if isinstance(step.node, Head) else f"M^{step.node.layer}"
-    return MatrixSymbol(name, N * D, N * D)
+    kind, port = step.node.kind, step.port
+    symbol = port.upper() if step.is_head else f"{kind.symbol}_{port}" if port else kind.symbol
+    return MatrixSymbol(_named(symbol, step.node), N * D, N * D)
 
 
 def unembedding(rule: Rule) -> MatrixExpr:
     return KroneckerProduct(Identity(N), W_U) if in_kronecker_form(rule) else MatrixSymbol("U", N * V, N * D)
 
 
-def source_term(source: Origin, rule: Rule, applied: bool) -> MatrixExpr:
+def source_term(source: Node, rule: Rule, applied: bool) -> MatrixExpr:
     """What a source writes to the stream, or for `bU` to the logits."""
-    if isinstance(source, Unit):
-        return MatrixSymbol(f"m^{superscript(source)}", N * D, 1)
-    if source.kind == "tok":
+    if source == TOK:
         embedding = KroneckerProduct(Identity(N), W_E) if in_kronecker_form(rule) else MatrixSymbol("E", N * D, N * V)
         return product([embedding, TOKENS]) if applied else embedding
-    if source in PAST_THE_STREAM:
-        return MatrixSymbol("b_U" if source.kind == "bU" else "c", N * V, 1)
-    name = {"pos": "p", "bm": "b_M"}.get(source.kind, source.kind)
-    return MatrixSymbol(name if source.layer is None else f"{name}^{source.layer}", N * D, 1)
+    symbol = source.kind.symbol.lower() if source.is_component else source.kind.symbol  # a vector, and no operator
+    return MatrixSymbol(_named(symbol, source), N * (V if source in PAST_THE_STREAM else D), 1)
 
 
 def is_applied(graph: Graph) -> bool:
@@ -88,7 +84,7 @@ def term(path: Path, applied: bool = False) -> MatrixExpr:
         return product([unembedding(rule), *(operator(step, rule) for step in path.steps[::-1]), source])
     heads = [step.node for step in reversed(path.steps)]
     across = product([pattern(head) for head in heads] or [Identity(N)])
-    if path.source.kind != "tok":
+    if path.source != TOK:
         return product([KroneckerProduct(across, product([W_U, *map(ov, heads)])), source])
     whole = KroneckerProduct(across, product([W_U, *map(ov, heads), W_E]))
     return product([whole, TOKENS]) if applied else whole

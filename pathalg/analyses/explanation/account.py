@@ -22,7 +22,7 @@ from pathalg.engine.run import TracedRun, standard_error
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.interventions.patch import both_ways
-from pathalg.model.nodes import Head, node_of, word
+from pathalg.model.nodes import node_of, word
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import select
 from pathalg.progress import counter
@@ -153,7 +153,7 @@ def _described(run: TracedRun, groups: Sequence[Members], found: Routes, effect:
         slots=[next(iter(describer.slots(j)), None) for j in range(len(groups))],
         depths=[group.depth for group in groups],
         roles=list(map(short_role, described, groups)),
-        has_heads=[any(isinstance(node_of(node.item), Head) for node in group.nodes) for group in groups],
+        has_heads=[any(node_of(node.item).is_head for node in group.nodes) for group in groups],
         scale=effect.scale,
     )
     return described, layout
@@ -174,7 +174,7 @@ def _flows(found: Routes, groups: Sequence[Members]) -> list[Record]:
 def _missed(large: Sequence[NodeValue], groups: Sequence[Members], rule: str) -> list[Record]:
     grouped = {(node.item, node.position) for group in groups for node in group.nodes}
     outside = [node for node in large if (node.item, node.position) not in grouped]
-    heads = [node for node in outside if isinstance(node_of(node.item), Head)][:MISSED]
+    heads = [node for node in outside if node_of(node.item).is_head][:MISSED]
     listed = [node for i, node in enumerate(outside) if i < MISSED or node in heads]
     return [
         {"node": word(node.item, rule, node.position), "value": node.value, "head": node in heads} for node in listed

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import TracedRun
 from pathalg.errors import PathalgError, brief
-from pathalg.model.nodes import REST, Head, Mlp, Step, Unit, node_of, word
+from pathalg.model.nodes import Step, node_of, word
 from pathalg.paths.names import group_word
 from pathalg.paths.notation import Word, parse_word
 from pathalg.paths.positions import Resolution, label_order
@@ -37,7 +37,7 @@ class Members:
 def _depth(node: NodeValue) -> float:
     """An MLP comes after its layer's heads."""
     component = node_of(node.item)
-    return (component.layer or 0) + (0.0 if isinstance(component, Head) else 0.5)
+    return component.layer + (0.0 if component.is_head else 0.5)
 
 
 def large_nodes(values: NodeValues, least: float) -> list[NodeValue]:
@@ -47,12 +47,7 @@ def large_nodes(values: NodeValues, least: float) -> list[NodeValue]:
 
 
 def _is_rest_of_stream(node: NodeValue) -> bool:
-    return isinstance(node.item, Step) and node.item.on_stream and not is_numbered(node.item.node)
-
-
-def is_numbered(component: object) -> bool:
-    """Whether it is a neuron or a feature."""
-    return isinstance(component, Unit) and component.index != REST
+    return node_of(node.item).on_stream and not node_of(node.item).is_numbered_part
 
 
 def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[Members]:
@@ -78,22 +73,23 @@ def _job(node: NodeValue) -> Hashable:
     assert isinstance(node.item, Step)
     component = node.item.node
     place = "between" if node.position == "after" else node.position
-    if isinstance(component, Head):
+    if component.is_head:
         return place, node.value > 0, node.item.port
-    if isinstance(component, Unit) and is_numbered(component):
+    if component.is_numbered_part:
         return place, node.value > 0, component.kind
-    return place
+    return place, component.whole.kind.letter, node.item.port
 
 
 def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:
     """In the model's order, with neighbouring MLPs as a range: `m0-3@changed,m5@changed`."""
 
     def order(node: NodeValue) -> tuple[tuple[int, int], float, int]:
-        return label_order(node.position), _depth(node), getattr(node_of(node.item), "index", 0)
+        return label_order(node.position), _depth(node), node_of(node.item).index
 
     def continues(last: NodeValue, node: NodeValue) -> bool:
         below = node_of(last.item)
-        return isinstance(below, Mlp) and node_of(node.item) == Mlp(below.layer + 1) and last.position == node.position
+        next_up = Step(replace(below, layer=below.layer + 1))
+        return below.kind.numbers == 1 and node.item == next_up and last.position == node.position
 
     runs: list[list[NodeValue]] = []
     for node in sorted(nodes, key=order):
@@ -128,7 +124,7 @@ def _given_word(run: TracedRun, name: object, members: object) -> str:
     text = group_word(name, members)
     repair = f"give the group {brief(name)} heads, MLPs, neurons or features joined by commas, as in '9.6,9.9'"
     for one in parse_word(text, repair).names:
-        if one.kind not in ("head", "m", "f", "step"):
+        if one.kind not in ("f", "step") and not run.graph.shape.of(one.kind):
             raise one.excerpt.error(repair)
     run.select(f"through {text}")
     return text

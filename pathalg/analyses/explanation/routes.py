@@ -19,7 +19,7 @@ from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.layers.transformer import logits
-from pathalg.model.nodes import Head, Step
+from pathalg.model.nodes import Node, Step
 from pathalg.paths.notation import PositionClass, Word
 from pathalg.paths.selection import Selection
 
@@ -31,7 +31,7 @@ class FirstRow:
     """What the words about a group are measured on."""
 
     by_slot: Tensor  # [group, slot]: the size of what passes its members there
-    head_slots: dict[tuple[int, Head], int]  # for each group's heads, the slot at which most passes
+    head_slots: dict[tuple[int, Node], int]  # for each group's heads, the slot at which most passes
     written: Tensor  # [group, d_vocab]: what its own output adds to the logits
     logits: Tensor  # [run, d_vocab]
 
@@ -62,7 +62,7 @@ class _ByGroups(Covectors):
         self.flows = zeros(n_groups + 1, self.n_flows)
         self.written = zeros(n_groups + 1, *self.batch.stream_shape)  # by each group, and then by the input
         self.by_position = zeros(n_groups, self.batch.width)  # in the first example
-        self.by_head: dict[tuple[int, Head], Tensor] = {}  # the same for each of a group's heads
+        self.by_head: dict[tuple[int, Node], Tensor] = {}  # the same for each of a group's heads
         sweep_backward(transitions, self)
 
     def enter(self, n: int, g: Tensor) -> Tensor:
@@ -104,7 +104,6 @@ class _ByGroups(Covectors):
         self.by_position[j] += sizes.sum(-1)
         for unit in sizes.any(0).nonzero()[:, 0].tolist() if block.counts_towards_order else ():
             head = block.members[unit]
-            assert isinstance(head, Head)
             self.by_head[j, head] = self.by_head.get((j, head), 0) + sizes[:, unit]
 
     def _flow_rows(self, port: str, sets: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from pathalg.analyses.attention import row_patterns
-from pathalg.analyses.explanation.groups import Members, is_numbered
+from pathalg.analyses.explanation.groups import Members
 from pathalg.analyses.explanation.looks import Gaze, mean_weight
 from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import quick_roles
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import TracedRun
-from pathalg.model.nodes import Head, Step, Unit, node_of
+from pathalg.model.nodes import Node, Step, node_of
 from pathalg.results.explanation import Group
 from pathalg.results.roles import LOOKS
 from pathalg.results.table import Record
@@ -87,10 +87,10 @@ class Describer:
         """Group j's heads, gathered by role and by where they look from and to in each run, heaviest first."""
         sizes = _sizes(self.groups[j].nodes, lambda node: node_of(node.item))
         earliest = self.example.first_difference if port == "v" else 0  # before it no value differs
-        gazes: dict[Head, list[Gaze]] = {}
-        alike: dict[tuple[str | None, int, tuple[int, ...], tuple[bool, ...]], list[Head]] = defaultdict(list)
+        gazes: dict[Node, list[Gaze]] = {}
+        alike: dict[tuple[str | None, int, tuple[int, ...], tuple[bool, ...]], list[Node]] = defaultdict(list)
         for head in sizes:
-            if isinstance(head, Head) and (slot := self.first_row.head_slots.get((j, head))) is not None:
+            if head.is_head and (slot := self.first_row.head_slots.get((j, head))) is not None:
                 gazes[head] = self._gazes(head, slot)
                 favourites = tuple(gaze.favourite(earliest) for gaze in gazes[head])
                 # A mean of much attention and of little would describe neither head.
@@ -112,12 +112,12 @@ class Describer:
             looks.append(look)
         return looks
 
-    def _gazes(self, head: Head, slot: int) -> list[Gaze]:
+    def _gazes(self, head: Node, slot: int) -> list[Gaze]:
         runs = (self.example.prompt, self.example.baseline or self.example.prompt)
         bos = self.run.model.bos()
         return [Gaze.of(pattern, run, slot, bos) for pattern, run in zip(self._patterns[head], runs, strict=True)]
 
-    def _role(self, head: Head, gazes: list[Gaze], earliest: int) -> str | None:
+    def _role(self, head: Node, gazes: list[Gaze], earliest: int) -> str | None:
         """A name that the head earns on repeated random tokens, if it does the same here in either run."""
         roles = (look.replace("_", " ") for look in LOOKS)
         fitting = [role for role in roles if any(gaze.fits(role, earliest) for gaze in gazes)]
@@ -150,9 +150,9 @@ class Describer:
         return sorted(ids)
 
     @cached_property
-    def _patterns(self) -> dict[Head, Tensor]:
+    def _patterns(self) -> dict[Node, Tensor]:
         components = {node_of(node.item) for group in self.groups for node in group.nodes}
-        return row_patterns(self.run, 0, {head for head in components if isinstance(head, Head)})
+        return row_patterns(self.run, 0, {head for head in components if head.is_head})
 
 
 def _sizes(nodes: Sequence[NodeValue], key: Callable[[NodeValue], T]) -> dict[T, float]:
@@ -167,14 +167,10 @@ def _main(sizes: Mapping[T, float]) -> T | None:
     return next((key for key, size in sizes.items() if size >= MAIN_SHARE * sum(sizes.values())), None)
 
 
-def kind_of(members: Sequence[object]) -> str:
-    def kind(member: object) -> str:
-        if isinstance(member, Unit) and is_numbered(member):
-            return "neurons" if member.kind == "m" else "features"
-        return "heads" if isinstance(member, Head) else "MLPs"
-
-    kinds = " and ".join(dict.fromkeys(map(kind, members)))
-    return (kinds.removesuffix("s") if len(set(members)) == 1 else kinds) or "nothing that a path crosses"
+def kind_of(members: Sequence[Node]) -> str:
+    kinds = dict.fromkeys((member if member.is_numbered_part else member.whole).kind for member in members)
+    words = (kind.noun if len(set(members)) == 1 else kind.plural for kind in kinds)
+    return " and ".join(words) or "nothing that a path crosses"
 
 
 def short_role(group: Group, found: Members) -> str:

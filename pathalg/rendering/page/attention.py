@@ -8,7 +8,7 @@ from torch import Tensor
 from pathalg.analyses.attention import row_patterns
 from pathalg.engine.run import TracedRun
 from pathalg.model.examples import Tokens
-from pathalg.model.nodes import Head, Position
+from pathalg.model.nodes import Node, Position
 from pathalg.paths.positions import Resolution, template
 from pathalg.rendering.page.places import slots_by_position
 from pathalg.results.table import Record
@@ -19,7 +19,7 @@ MAX_QUERIES = 4  # of a position such as @between that is several tokens, the la
 
 
 def row_record(
-    run: TracedRun, row: int, queries: Mapping[Head, Collection[Position]], resolutions: Sequence[Resolution]
+    run: TracedRun, row: int, queries: Mapping[Node, Collection[Position]], resolutions: Sequence[Resolution]
 ) -> Record:
     """`queries` are the positions to show each head's attention from. A row that lacks one has nothing for it."""
     example = run.rows[row].examples[0]

@@ -11,7 +11,7 @@ from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
-from pathalg.model.nodes import Crossed, Head, Origin, Path, Position, Source, Step, Unit, node_of, placed_items
+from pathalg.model.nodes import Node, Path, Position, Step, node_of, placed_items
 from pathalg.paths.names import graph_for
 from pathalg.paths.notation import parse_word
 from pathalg.paths.positions import Resolution, template
@@ -27,7 +27,7 @@ from pathalg.rendering.page.routes import Valued, groups_crossed, placed, stretc
 from pathalg.results.explanation import GROUPS, ROUTES, Explanation, Group, verdict_lines, what_it_does
 from pathalg.results.ranking import Ranking, status_line
 from pathalg.results.table import Record
-from pathalg.search.ranking import CANCELLING, rank
+from pathalg.search.ranking import rank
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.terms import term
 from pathalg.text import as_typed, counted, printable, unbroken_quotes, visible
@@ -90,7 +90,7 @@ class _Contents:
         nodes = [str(node) for row in ranking for node in row.path.nodes]
         self.inside = Inside(run, self.membership.resolution, {*members, *nodes})
         self.kinds: dict[str, str] = {}  # of each component that is named
-        self.queries: dict[Head, dict[Position, None]] = defaultdict(dict)
+        self.queries: dict[Node, dict[Position, None]] = defaultdict(dict)
         context, paths = inner(ranking), [row.path for row in ranking]
         self.listed = [
             Valued(row.path, row.value, row.standard_error, context.by_row[i] if context.by_row else None)
@@ -112,7 +112,7 @@ class _Contents:
             "total": ranking.total,
             "pattern": None if chosen.is_everything else printable(ranking.pattern),
             "size": counted(ranking.set_size, "path"),
-            "notes": _ranking_notes(ranking) if paths else [_why_no_paths(self.run, chosen)],
+            "notes": _ranking_notes(ranking, self.run) if paths else [_why_no_paths(self.run, chosen)],
         }
 
     def of_explanation(self, explanation: Explanation, notes: list[str]) -> Record:
@@ -183,11 +183,11 @@ class _Contents:
         read = self.membership.resolution.labels(template(example))[example.prompt_length - 1]
         return [None] * (len(path.nodes) - last) + [read] * last
 
-    def _note(self, node: Origin | Crossed, at: Position | None) -> Position | None:
+    def _note(self, node: Node, at: Position | None) -> Position | None:
         self.kinds[str(node)] = _kind(node)
-        if isinstance(node, Unit):
-            self.kinds[holder(node)] = "dictionary" if node.kind == "f" else "mlp"
-        if isinstance(node, Head):
+        if node.is_part:
+            self.kinds[holder(node)] = "dictionary" if node.kind.letter == "f" else "mlp"
+        if node.is_head:
             at = self.inside.strongest(node) if at is None else at
             self.queries[node] |= {} if at is None else {at: None}
         return at
@@ -226,12 +226,10 @@ def _own_groups(run: TracedRun, names: object) -> tuple[dict[str, str] | None, l
         return None, [printable(f"{note} To explain by your own groups, mend this: {reason}.")]
 
 
-def _kind(node: Origin | Crossed) -> str:
-    if isinstance(node, Unit):
-        return "feature" if node.kind == "f" else "neuron"
-    if isinstance(node, Source) and node.kind != "m":
-        return "source"
-    return "head" if isinstance(node, Head) else "mlp"
+def _kind(node: Node) -> str:
+    if node.is_part:
+        return "feature" if node.kind.letter == "f" else "neuron"
+    return "head" if node.is_head else "mlp" if node.is_component else "source"
 
 
 def _question(run: TracedRun, ranking: Ranking) -> Record:
@@ -255,11 +253,8 @@ def _figure(explanation: Explanation) -> Record:
     return {"figure": svg[svg.index("<svg") :]}
 
 
-def _ranking_notes(ranking: Ranking) -> list[str]:
-    notes = [status_line(ranking)]
-    if sum(abs(row.value) for row in ranking) > CANCELLING * abs(ranking.total):
-        notes.append("These paths cancel heavily, so read sums over sets rather than single paths.")
-    return notes
+def _ranking_notes(ranking: Ranking, run: TracedRun) -> list[str]:
+    return [status_line(ranking), *inner(ranking).question.notes[len(run.question.notes) :]]
 
 
 def _why_no_paths(run: TracedRun, chosen: Selection) -> str:

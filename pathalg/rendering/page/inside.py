@@ -9,7 +9,7 @@ from torch import Tensor
 from pathalg.engine.nodes import node_sums
 from pathalg.engine.run import TracedRun
 from pathalg.engine.transitions import Binding
-from pathalg.model.nodes import REST, Crossed, Head, Item, Position, Source, Step, Unit, node_of, word
+from pathalg.model.nodes import REST, Item, Node, Position, Step, node_of, word
 from pathalg.paths.positions import UNRESOLVED, Resolution
 from pathalg.results.table import Record
 
@@ -25,14 +25,14 @@ class Through:
     value: float
 
 
-def holder(node: object) -> str:
+def holder(node: Node) -> str:
     """The name of the MLP or dictionary that a unit is in. Any other node's is its own."""
-    return f"{node.kind}{node.layer}" if isinstance(node, Unit) else str(node)
+    return f"{node.kind.letter}{node.layer}" if node.is_part else str(node)
 
 
-def _item(node: Crossed, port: str | None) -> Item:
-    """A neuron with no port is a source."""
-    return node if port is None and isinstance(node, Unit) else Step(node, port or "")
+def _item(node: Node, port: str | None) -> Item:
+    """A node with no port is a source."""
+    return node if port is None else Step(node, port)
 
 
 class Inside:
@@ -55,7 +55,7 @@ class Inside:
         """Its magnitude at each position where anything passes."""
         return {found.position: abs(found.value) for found in self.nodes[str(node_of(item))] if found.item == item}
 
-    def strongest(self, head: Head) -> Position | None:
+    def strongest(self, head: Node) -> Position | None:
         largest = max(self.nodes[str(head)], key=lambda found: abs(found.value), default=None)
         return None if largest is None else largest.position
 
@@ -81,18 +81,18 @@ class Inside:
         sums, _ = node_sums(self.run, binding, resolution, everything=True)
         for (members, port, position), (totals, _, _) in sums.sums.items():
             means = totals / len(self.run.rows)
-            if isinstance(members, Unit):
+            if isinstance(members, Node):
                 self._keep_units(members, port, position, means, wholes)
                 continue
             for i, value in enumerate(means.tolist()):
                 node = members[i]
-                item = node if isinstance(node, Source) else _item(node, port)
-                if value and (wholes or isinstance(node, Unit)):
+                item = _item(node, port)
+                if value and (wholes or node.is_part):
                     self.nodes[str(node)].append(Through(item, position, value))
-                if value and isinstance(node, Unit):  # a dictionary's rest
+                if value and node.is_part:  # a dictionary's rest
                     self.units[holder(node)].append(Through(item, position, value))
 
-    def _keep_units(self, like: Unit, port: str | None, position: Position | None, means: Tensor, wholes: bool) -> None:
+    def _keep_units(self, like: Node, port: str | None, position: Position | None, means: Tensor, wholes: bool) -> None:
         def through(indices: Collection[int]) -> Iterator[Through]:
             for index in indices:
                 if index - REST < len(means) and (value := float(means[index - REST])):
@@ -104,6 +104,5 @@ class Inside:
         numbers = (unit.removeprefix(f"{name}.") for unit in self.wanted if unit.startswith(f"{name}."))
         for found in through({int(number) if number.isdecimal() else REST for number in numbers}):
             self.nodes[str(node_of(found.item))].append(found)
-        if total and (wholes or like.kind == "f"):
-            whole = like.whole if isinstance(like.whole, Source) else Step(like.whole)  # type: ignore[arg-type]
-            self.nodes[name].append(Through(whole, position, total))
+        if total and (wholes or like.kind.letter == "f"):
+            self.nodes[name].append(Through(_item(like.whole, port), position, total))
