@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gallery
+.PHONY: demo test lint bench gallery reference
 
 demo: $(VENV)/.base
 	$(BIN)/pathalg demo
@@ -21,6 +21,9 @@ bench: $(VENV)/.dev
 
 gallery: $(VENV)/.base
 	$(BIN)/python renderings/rebuild.py
+
+reference: $(VENV)/.base
+	$(BIN)/python docs/rebuild.py
 
 # Development pins torch. The package itself takes a wide range.
 $(VENV)/.base: pyproject.toml

@@ -1,4 +1,4 @@
-"""Write python.md and commands.md from the docstrings and from --help: python docs/rebuild.py"""
+"""Build the Python and command references from the docstrings and from --help, into docs/generated/."""
 
 import dataclasses
 import inspect
@@ -96,7 +96,7 @@ def python_page():
     return [
         "# Python reference",
         WRITTEN_BY.format("docstrings"),
-        "The examples follow `import pathalg as pa`. All results share [a few methods](reference.md#results).",
+        "The examples follow `import pathalg as pa`. All results share [a few methods](../reference.md#results).",
         " · ".join(f"[{name}](#{name})" for name in functions),
         "## Functions",
         *(part for name in functions for part in function_entry(name, getattr(pa, name), 3)),
@@ -135,11 +135,11 @@ def commands_page():
     return parts
 
 
-def pages():
-    parts = {"python.md": python_page(), "commands.md": commands_page()}
-    return {file: "\n\n".join(filter(None, each)) + "\n" for file, each in parts.items()}
+def build(folder):
+    folder.mkdir(exist_ok=True)
+    for name, parts in {"python.md": python_page(), "commands.md": commands_page()}.items():
+        (folder / name).write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    for file, text in pages().items():
-        (Path(__file__).parent / file).write_text(text)
+    build(Path(__file__).parent / "generated")
