@@ -89,7 +89,7 @@ TASKS = [
 ]
 
 
-def traced(model, task):
+def checked_run(model, task):
     draw = random.Random(0)
     prompt, baseline, target, versus = map(list, zip(*(task.pair(draw) for _ in range(PAIRS)), strict=True))
     return pa.trace(model, prompt, target, versus, baseline, measure="logit", bos=True)
@@ -119,7 +119,7 @@ def main():
     for name in options.models:
         model = pa.load(name)
         for task in TASKS:
-            run = traced(model, task)
+            run = checked_run(model, task)
             wins = pa.nodes(run, top=1).to_dict()["behaviour"]["wins"]
             cells = ["", f"right in {wins} of {PAIRS}", "", "", ""]
             if wins >= LEAST_WINS * PAIRS:

@@ -17,7 +17,6 @@ from common import NAMES, ioi
 
 import pathalg as pa
 from pathalg.engine.readout import Readout
-from pathalg.facade import inner
 from pathalg.interventions.circuits import faithfulness_curve, refined, score_edges
 from pathalg.layers.transformer import embed, stages
 
@@ -86,9 +85,9 @@ def integrated_gradients(run, table):
 
 def compare(model, task, seed):
     """For each method: its time, CMD and CPR."""
-    question, held_out = task(PAIRS, 2 * seed), inner(pa.trace(model, **task(PAIRS, 2 * seed + 1)))
+    question, held_out = task(PAIRS, 2 * seed), (pa.trace(model, **task(PAIRS, 2 * seed + 1)))
     times = [time.process_time()]
-    run = inner(pa.trace(model, **question))
+    run = pa.trace(model, **question)
     table, plain = score_edges(run)
     times.append(time.process_time())
     better = refined(run, table, plain)

@@ -17,7 +17,6 @@ from common import PAIR, PROSE, SWEEP, ioi, peak_gigabytes, seconds
 from safetensors.torch import save_file
 
 import pathalg as pa
-from pathalg.facade import inner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,7 +24,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def against_forward(work, name="gpt2", question=PAIR, repeats=9):
     """F is one transformers forward pass of the prompts. The two are timed in turns, since a machine's speed drifts."""
     model = pa.load(name)
-    ids = torch.tensor([row.examples[0].prompt.ids for row in inner(pa.trace(model, **question)).rows])
+    ids = torch.tensor([row.examples[0].prompt.ids for row in (pa.trace(model, **question)).rows])
     work(pa.trace(model, **question))
     peak = peak_gigabytes()
     import transformers
@@ -109,12 +108,12 @@ def dictionaries():
 
 def explained_afresh(run):
     """A model remembers what kinds its heads are, which a first explanation has to find out."""
-    inner(run).model.head_roles = None
+    run.model.head_roles = None
     return pa.explain(run)
 
 
 def page(run):
-    inner(run).model.head_roles = None
+    run.model.head_roles = None
     with tempfile.TemporaryDirectory() as folder:
         pa.report(run, f"{folder}/a.html")
 

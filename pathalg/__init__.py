@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from pathalg.api.pathset import expand as expand
     from pathalg.api.pictures import render as render
     from pathalg.api.pictures import report as report
-    from pathalg.api.run import Run as Run
-    from pathalg.api.run import trace as trace
     from pathalg.api.weights import attention as attention
     from pathalg.api.weights import bigrams as bigrams
     from pathalg.api.weights import composition as composition
@@ -39,6 +37,8 @@ if TYPE_CHECKING:
     from pathalg.api.weights import orders as orders
     from pathalg.api.weights import scores as scores
     from pathalg.api.weights import trigrams as trigrams
+    from pathalg.engine.run import Run as Run
+    from pathalg.engine.tracing import trace as trace
     from pathalg.errors import PathalgError as PathalgError
     from pathalg.errors import PathalgWarning as PathalgWarning
     from pathalg.loading.load import load as load
@@ -49,7 +49,8 @@ _NAMES = {
     "loading.load": "load",
     "loading.model": "Model",
     "api.pathset": "expand PathSet",
-    "api.run": "trace Run",
+    "engine.tracing": "trace",
+    "engine.run": "Run",
     "api.paths": "explain nodes rank evaluate patch decode compare",
     "api.circuit": "edges circuit",
     "api.pictures": "render report",

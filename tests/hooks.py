@@ -48,7 +48,7 @@ def entering(model, ids, module):
 
 def slots(run, ids, other):
     """A pair as the oracle takes it, lined up as the run has it."""
-    places = run._inner.rows[0].examples[0]
+    places = run.rows[0].examples[0]
     return [[(own[at], at) for at in side.positions] for own, side in ((ids, places.prompt), (other, places.baseline))]
 
 

@@ -80,7 +80,7 @@ def patterns(draw, rule, positions=0):
 
 
 def first_batch(run):
-    return next(run._inner.executor.batches())
+    return next(run.executor.batches())
 
 
 def step_maps(batch):

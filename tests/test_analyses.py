@@ -171,7 +171,7 @@ def test_each_order_is_the_loss_of_those_paths():
 
 def test_the_largest_score_pairs_equal_enumeration():
     model, head = tiny.model("gpt2/deep"), slice(12, 24)
-    trace = next(pa.trace(model, tiny.IDS, 3)._inner.executor.batches())
+    trace = next(pa.trace(model, tiny.IDS, 3).executor.batches())
     maps, block = slow.step_maps(trace), tiny.oracle("gpt2/deep").transformer.h[2]
     W, b, normed = block.attn.c_attn.weight.double(), block.attn.c_attn.bias.double(), {}
     for path in slow.every_path(model, "frozen"):

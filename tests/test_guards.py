@@ -124,7 +124,7 @@ def test_a_batch_counts_the_vocabulary_for_each_token_that_is_read():
     def batches(target):
         prompts, others = (["Once upon a " + word] * 20 for word in ("time", "day"))
         run = pa.trace("zero-layer", prompts, target, baseline=others, measure="logprob", memory=0.05)
-        return max(map(len, run._inner.executor.shares()))
+        return max(map(len, run.executor.shares()))
 
     assert batches(" there") >= 5 * batches(" there" * 10)
 

@@ -253,7 +253,7 @@ def test_things_display_in_a_notebook():
 @pytest.mark.parametrize("members", ["0.0,1.1", "0.0, 1.1", "0.0 1.1", ["0.0", " L1H1"]])
 def test_a_diagram_and_an_explanation_read_a_group_alike(members):
     run = pa.trace(tiny.model("gpt2"), tiny.IDS, 3, baseline=tiny.OTHER)
-    assert circuits.group_names(run._inner.graph, {"a": members}) == {"0.0": "a", "1.1": "a"}
+    assert circuits.group_names(run.graph, {"a": members}) == {"0.0": "a", "1.1": "a"}
     assert sorted(pa.explain(run, names={"a": members}).groups[0].members) == ["0.0", "1.1"]
 
 

@@ -35,8 +35,8 @@ def enumerated(name, rule, resolved=False, rows=False):
 
 
 def bounded(kind, run, resolved):
-    batch, resolution = slow.first_batch(run), Resolution("number" if resolved else None, run._inner.executor.templates)
-    return kind(Transitions(run._inner.everything, batch), batch.labels(resolution))
+    batch, resolution = slow.first_batch(run), Resolution("number" if resolved else None, run.executor.templates)
+    return kind(Transitions(run.everything, batch), batch.labels(resolution))
 
 
 def assert_top(ranking, values, k):
@@ -92,7 +92,7 @@ def test_every_family_ranks_as_enumeration_does(name, rule, prove):
 def test_means_over_rows_do_not_depend_on_the_budget(rule, positions, prove):
     run, values = enumerated("gpt2", rule, positions, rows=True)
     tight = pa.trace(tiny.model("gpt2"), **ROWS, rule=rule, memory=6e-4)
-    assert len(tight._inner.executor.shares()) == 3
+    assert len(tight.executor.shares()) == 3
     for each in (run, tight):
         assert_top(pa.rank(each, top=12, positions=positions, prove=prove), values, 12)
 
@@ -133,7 +133,7 @@ def adversarial(kind, seed):
 def test_the_proofs_bound_is_never_below_a_path(seed, kind, rule, resolved):
     model = adversarial(kind, seed)
     run = pa.trace(model, IDS, 3, 4, OTHER, rule=rule)
-    values, trace = slow.values(model, run, resolved), next(run._inner.executor.batches())
+    values, trace = slow.values(model, run, resolved), next(run.executor.batches())
     assert_top(pa.rank(run, top=10, positions=resolved, prove=True), values, 10)
     proof = bounded(Proof, run, resolved)
     maps, g = slow.step_maps(trace), trace.covector[None]
@@ -222,7 +222,7 @@ def test_a_wide_models_proof_follows_the_last_suffixes_without_bounds(rule, posi
     monkeypatch.setattr("pathalg.search.proof.GRAM_BLOCK", 7)
     run, values = enumerated("gpt2", rule, positions)
     proof, threshold = bounded(Proof, run, positions), sorted(map(abs, values.values()))[-15] * 0.999999
-    assert 1 < proof.bounded < len(run._inner.graph.stages) - 1
+    assert 1 < proof.bounded < len(run.graph.stages) - 1
     found = search.Search(proof, slow.first_batch(run).covector[None], 10**9).above(threshold).values
     assert found == pytest.approx({path: value for path, value in values.items() if abs(value) >= threshold})
 
@@ -267,7 +267,7 @@ def test_means_over_many_batches_equal_enumeration(kind):
     alone = [slow.values(model, pa.trace(model, p, 3, 4, b)) for p, b in zip(*ids, strict=True)]
     means = {path: sum(values[path] for values in alone) / len(alone) for path in alone[0]}
     run = pa.trace(model, **question, memory=8e-3)
-    assert len(run._inner.executor.shares()) > 3
+    assert len(run.executor.shares()) > 3
     for prove in (False, True):
         ranking = pa.rank(run, top=10, prove=prove)
         assert_top(ranking, means, 10)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pathalg.arguments import flag
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.facade import Facade
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import Embedded, embed, forward
@@ -96,7 +96,7 @@ def head_patterns(
     return {head: patterns[head][0] for head in heads}, {head: sizes[head][0] for head in heads}
 
 
-def row_patterns(run: TracedRun, row: int, heads: Collection[Node]) -> dict[Node, Tensor]:
+def row_patterns(run: Run, row: int, heads: Collection[Node]) -> dict[Node, Tensor]:
     """Each head's pattern in one row, as [run, query, key] over its slots."""
     example, weights = run.rows[row].examples[0], run.executor.weights
     runs = [[example.prompt], [example.baseline]] if example.baseline else [[example.prompt]]

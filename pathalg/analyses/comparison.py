@@ -4,7 +4,7 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.follow import path_values
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.errors import PathalgError
 from pathalg.model.graph import Graph
 from pathalg.model.nodes import Path
@@ -15,8 +15,8 @@ from pathalg.search.ranking import rank
 
 
 def compare(
-    first: TracedRun,
-    second: TracedRun,
+    first: Run,
+    second: Run,
     paths: Paths | None,
     top: object,
     positions: object,
@@ -50,7 +50,7 @@ def compare(
     return Comparison(rows, (rankings[0].total, rankings[1].total), sets[0].text, (first.question, second.question))
 
 
-def _check_same_units(first: TracedRun, second: TracedRun, kind: str, layer: int) -> None:
+def _check_same_units(first: Run, second: Run, kind: str, layer: int) -> None:
     """Neurons and features are matched by number."""
     if kind != "f":
         ours, theirs = (
@@ -70,7 +70,7 @@ def _check_same_units(first: TracedRun, second: TracedRun, kind: str, layer: int
         )
 
 
-def _means(run: TracedRun, graph: Graph, resolution: Resolution, paths: list[Path]) -> list[float]:
+def _means(run: Run, graph: Graph, resolution: Resolution, paths: list[Path]) -> list[float]:
     """A path from `pos` is zero in a run with no unequal pair, which has no such source."""
     present = [path for path in paths if all(node.whole in graph.stage_of for node in path.nodes)]
 

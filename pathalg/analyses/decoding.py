@@ -12,7 +12,7 @@ from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.follow import follow
 from pathalg.engine.readout import as_logits, cap_slope
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
 from pathalg.layers.norm import centred, normalise
@@ -30,7 +30,7 @@ from pathalg.results.table import Record
 MAX_TOP = 10_000
 
 
-def decode(run: TracedRun, paths: Paths | None, top: object) -> Decoded:
+def decode(run: Run, paths: Paths | None, top: object) -> Decoded:
     top, chosen = whole_number("top", top, 1, MAX_TOP), run.select(paths)
     binding, (path, places) = run.bind(chosen), _single_path(chosen) or (None, [])
     slots: list[int] = []
@@ -81,7 +81,7 @@ def _records(model: Model, logits: Tensor, ids: list[int]) -> list[Record]:
     ]
 
 
-def _shared_answers(run: TracedRun) -> list[int]:
+def _shared_answers(run: Run) -> list[int]:
     """The first tokens of the target and then of the versus, if all rows have the same ones."""
 
     def first_tokens(row: Row) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pathalg.analyses.decoding import MAX_TOP, extremes
-from pathalg.analyses.tensors import Activations
 from pathalg.arguments import whole_number
+from pathalg.engine.activations import Activations
 from pathalg.files import PathLike
 from pathalg.layers.encoder import decoder_rows
 from pathalg.layers.network import Norm

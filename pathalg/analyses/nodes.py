@@ -4,14 +4,14 @@ from functools import partial
 
 from pathalg.arguments import whole_number
 from pathalg.engine.nodes import NodeValues, node_sums
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.model.nodes import Node, Position, node_of, word
 from pathalg.paths.positions import template
 from pathalg.paths.selection import Paths
 from pathalg.results.readings import NodeList, Nodes
 
 
-def nodes(run: TracedRun, paths: Paths | None, top: object, positions: object, split: object) -> Nodes:
+def nodes(run: Run, paths: Paths | None, top: object, positions: object, split: object) -> Nodes:
     top = None if top is None else whole_number("top", top, 1, 10**9)
     chosen = run.select(paths, split)
     # Sums need no label to lie in one class of the set's, so its own positions do not force a resolution.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pathalg.arguments import whole_number
 from pathalg.engine.follow import follow
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.sweeps import ByOrder, sweep_forward
 from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Binding, Transitions
@@ -132,9 +132,7 @@ def scores(
 class _Side:
     """All that reaches one port of the head at one position, as vectors [n, d_head]."""
 
-    def __init__(
-        self, run: TracedRun, transitions: Transitions, block: AttentionMap, head: Node, port: str, at: int
-    ) -> None:
+    def __init__(self, run: Run, transitions: Transitions, block: AttentionMap, head: Node, port: str, at: int) -> None:
         self.transitions, self.block, self.port, self.at, self.memory = (
             transitions,
             block,
@@ -175,7 +173,7 @@ class _Side:
 def _ranked(
     model: Model,
     head: Node,
-    run: TracedRun,
+    run: Run,
     query: int | None,
     key: int | None,
     top: int,

@@ -6,8 +6,8 @@ import networkx as nx
 
 from pathalg import files
 from pathalg.api.pathset import PathSet
-from pathalg.api.run import Run, traced
 from pathalg.arguments import flag, whole_number
+from pathalg.engine.run import Run, checked_run
 from pathalg.errors import PathalgError, warn
 from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, of_edges, of_paths, score_edges
 from pathalg.isolation import plain_torch
@@ -78,7 +78,7 @@ class Circuit(PathSet):
             >>> round(pa.circuit(run, edges=10).faithfulness(), 2)
             0.73
         """
-        return self._scored.faithfulness(self._scored.run if run is None else traced(run))
+        return self._scored.faithfulness(self._scored.run if run is None else checked_run(run))
 
     @plain_torch()
     def curve(self, run: Run | None = None) -> Faithfulness:
@@ -96,7 +96,7 @@ class Circuit(PathSet):
             >>> round(pa.circuit(run).curve().points[-1].faithfulness, 2)
             1.0
         """
-        return self._scored.curve(self._scored.run if run is None else traced(run))
+        return self._scored.curve(self._scored.run if run is None else checked_run(run))
 
     @plain_torch()
     def to_dict(self) -> Record:
@@ -170,8 +170,8 @@ def edges(run: Run) -> nx.MultiDiGraph[str]:
         >>> round(pa.edges(run)["0.7"]["1.5"]["k"]["score"], 2)
         1.02
     """
-    table, scores = score_edges(traced(run), pos_apart=True)
-    graph: nx.MultiDiGraph[str] = nx.MultiDiGraph(rule=run.rule, total=float(traced(run).totals().mean()))
+    table, scores = score_edges(checked_run(run), pos_apart=True)
+    graph: nx.MultiDiGraph[str] = nx.MultiDiGraph(rule=run.rule, total=float(checked_run(run).totals().mean()))
     senders = list(map(str, table.senders))
     graph.add_nodes_from((name, {"score": s}) for name, s in zip(senders, scores.sum(1).tolist(), strict=True))
     graph.add_node("logits", score=float(scores[:, -1].sum()))
@@ -203,7 +203,7 @@ def circuit(run: Run, *, edges: int | None = None, paths: int | None = None, ref
         >>> [str(path) for path in pa.circuit(run, paths=2)]
         ['tok 0.5:v 1.5:k', 'tok 0.7:v 1.5:k']
     """
-    found, refine = traced(run), flag("refine", refine)
+    found, refine = checked_run(run), flag("refine", refine)
     if edges is not None and paths is not None:
         raise PathalgError("a circuit is made of the top edges or the top paths: give one number, not both")
     if paths is not None:

@@ -7,8 +7,8 @@ from typing import overload
 from pathalg.analyses import comparison, decoding
 from pathalg.analyses.explanation import account
 from pathalg.analyses.nodes import nodes as through_nodes
-from pathalg.api.run import Run, traced
 from pathalg.engine.measures import MeasureLike
+from pathalg.engine.run import Run, checked_run
 from pathalg.engine.sums import summed
 from pathalg.interventions.patch import patch as run_patch
 from pathalg.isolation import plain_torch
@@ -55,7 +55,7 @@ def explain(
         >>> round(largest.value, 2), round(pa.evaluate(run, largest), 2)
         (5.48, 5.48)
     """
-    return account.explain(traced(run), groups, top, names, check, split)
+    return account.explain(checked_run(run), groups, top, names, check, split)
 
 
 @plain_torch()
@@ -89,7 +89,7 @@ def nodes(
         >>> [(row["node"], round(row["value"], 1)) for row in pa.nodes(run, top=2).nodes]
         [('1.5:k', 2.5), ('0.7:v', 2.4)]
     """
-    return through_nodes(traced(run), paths, top, positions, split)
+    return through_nodes(checked_run(run), paths, top, positions, split)
 
 
 @plain_torch()
@@ -127,7 +127,7 @@ def rank(
         >>> [(str(row.path), round(row.value, 2)) for row in pa.rank(run, top=2)]
         [('tok 0.7:v 1.5:k', 1.11), ('tok 0.5:v 1.5:k', 0.89)]
     """
-    return ranking.rank(traced(run), paths, top, positions, prove, check, split)
+    return ranking.rank(checked_run(run), paths, top, positions, prove, check, split)
 
 
 @overload
@@ -160,7 +160,7 @@ def evaluate(run: Run, paths: Paths | None = None, *, by: str | None = None) -> 
         >>> round(pa.evaluate(run, by="order").groups["2"], 1)
         5.4
     """
-    result = summed(traced(run), paths, by)
+    result = summed(checked_run(run), paths, by)
     return result.value if by is None else result
 
 
@@ -227,7 +227,7 @@ def patch(
         >>> round(pa.patch(run, "... {} 1.5:k", each="head").patches["0.7"].effect, 1)
         -0.9
     """
-    return run_patch(traced(run), paths, each, restore, measure, replacement, scale)
+    return run_patch(checked_run(run), paths, each, restore, measure, replacement, scale)
 
 
 @plain_torch()
@@ -252,7 +252,7 @@ def decode(run: Run, paths: Paths | None = None, top: int = 10) -> Decoded:
         >>> pa.decode(run, "order 2").raises[0]["token"]
         ' ship'
     """
-    return decoding.decode(traced(run), paths, top)
+    return decoding.decode(checked_run(run), paths, top)
 
 
 @plain_torch()
@@ -288,4 +288,4 @@ def compare(
         >>> [round(total, 1) for total in pa.compare(ship, house, top=3).totals]
         [2.3, 0.5]
     """
-    return comparison.compare(traced(first), traced(second), paths, top, positions, prove, split)
+    return comparison.compare(checked_run(first), checked_run(second), paths, top, positions, prove, split)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import graphviz
     from matplotlib.figure import Figure
 
-    from pathalg.api.run import Run
+    from pathalg.engine.run import Run
     from pathalg.rendering.page.document import Page
 
 
@@ -96,8 +96,8 @@ def report(
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
         >>> page = pa.report(run, "report.html", top=5)
     """
-    from pathalg.api.run import traced
+    from pathalg.engine.run import checked_run
     from pathalg.rendering.page.contents import Request
     from pathalg.rendering.page.document import write_page
 
-    return write_page(traced(run), file, Request(paths, top, positions, prove, check, names, split))
+    return write_page(checked_run(run), file, Request(paths, top, positions, prove, check, names, split))

@@ -21,7 +21,7 @@ from pathalg.questions.tables.cells import parse_ids
 from pathalg.results.table import dumps
 
 if TYPE_CHECKING:
-    from pathalg.api.run import Run
+    from pathalg.engine.run import Run
     from pathalg.loading.model import Model
 
 

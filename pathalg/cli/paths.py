@@ -109,7 +109,7 @@ def total(
 
     output.prepare("Sum")
     with plain_torch():
-        output.show(summed(inner(question.trace(source.load(), pattern)), pattern, by))
+        output.show(summed(question.trace(source.load(), pattern), pattern, by))
 
 
 def patch(
@@ -176,11 +176,11 @@ def circuit(
     groups = names.of(model)
     run = question.trace(model)
     if faithfulness:
-        from pathalg.api.run import traced  # these need torch
+        from pathalg.engine.run import checked_run
         from pathalg.interventions.circuits import best_curve
 
         with plain_torch():
-            output.show(best_curve(traced(run), refine), groups)
+            output.show(best_curve(checked_run(run), refine), groups)
     else:
         output.show(pa.circuit(run, edges=edges, paths=paths, refine=refine), groups)
 
@@ -234,7 +234,7 @@ def report(
     groups, run = names.of(model), question.trace(model, pattern)
     command = {"model": shlex.quote(source.model), "question": shlex.join([*_flags(source), *_flags(question)])}
     with plain_torch():
-        write_page(inner(run), file, Request(pattern, top, places.how, prove, check, groups, split, command))
+        write_page(run, file, Request(pattern, top, places.how, prove, check, groups, split, command))
     if ranks.leads():
         print(f"Wrote {file}: open it in a browser.")
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.measures import NoGradientError
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import warn
@@ -31,7 +31,7 @@ class _ThroughRest(Covectors):
         return gz
 
 
-def dictionary_report(run: TracedRun) -> list[Record] | None:
+def dictionary_report(run: Run) -> list[Record] | None:
     """The error is |x − x̂|² / |x|² for each token that a path can touch, averaged over tokens, runs and rows.
     A sequence's first token is left out, since its norm is unlike any other's."""
     dictionaries = run.executor.weights.dictionaries

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch, Labels
 from pathalg.engine.executor import sweep_vectors
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Covectors, Vectors, sweep_backward, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
@@ -163,7 +163,7 @@ def keep_by_label(
 
 
 def node_sums(
-    run: TracedRun, binding: Binding, resolution: Resolution, steps: bool = True, everything: bool = False
+    run: Run, binding: Binding, resolution: Resolution, steps: bool = True, everything: bool = False
 ) -> tuple[NodeSums, Tensor]:
     """The sums through every source, and unless told otherwise every step; and the set's total in each row.
 
@@ -186,7 +186,7 @@ def node_sums(
     return gathered(run, sums), totals
 
 
-def gathered(run: TracedRun, sums: NodeSums) -> NodeSums:
+def gathered(run: Run, sums: NodeSums) -> NodeSums:
     """The sums of all ranks, which must call this together."""
     whole = NodeSums()
     for part in run.executor.ranks.gather([sums]):

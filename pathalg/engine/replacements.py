@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.readout import padded_to
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.errors import warn
 from pathalg.layers.contract import Linearised
 from pathalg.model.graph import Graph
@@ -51,7 +51,7 @@ class Replacement:
     name, words = "baseline", "the baseline's input"
     needs_baseline = True  # if not, the replacement differs from the prompt's run at every position
 
-    def prepared(self, run: TracedRun, graph: Graph) -> Replacement:
+    def prepared(self, run: Run, graph: Graph) -> Replacement:
         """Ready for the batches of this run."""
         return self
 
@@ -98,7 +98,7 @@ class Mean(Replacement):
     def __init__(self) -> None:
         self.means: dict[int, Recording] = {}  # by length, each tensor as [pos, ...]
 
-    def prepared(self, run: TracedRun, graph: Graph) -> Replacement:
+    def prepared(self, run: Run, graph: Graph) -> Replacement:
         counts = Counter(row.examples[0].prompt_length for row in run.rows)
         if alone := sum(count == 1 for count in counts.values()):
             what = "baseline" if run.has_baseline else "prompt"

@@ -1,4 +1,4 @@
-"""A question that has been traced: its rows, what the model gave for each, and the check that paths add up to that."""
+"""A run: the rows of a question, what the model gave for each, and the check that the paths add up to that."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from pathalg.arguments import flag
+from pathalg.arguments import flag, whole_number
+from pathalg.engine.activations import Activations
 from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, edge_set_values
 from pathalg.engine.executor import Executor, sweep_vectors
@@ -18,16 +19,19 @@ from pathalg.engine.measures import Measure
 from pathalg.engine.sweeps import sums_by_state
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
+from pathalg.isolation import plain_torch
+from pathalg.layers.transformer import logits
 from pathalg.loading.model import Model
-from pathalg.model.examples import Row
+from pathalg.model.examples import Row, Tokens, copies
 from pathalg.model.graph import lower
 from pathalg.model.nodes import CHANCE, POS, Node
 from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
-from pathalg.paths.names import parse_split
+from pathalg.paths.names import parse_head_or_layer, parse_layer, parse_split
 from pathalg.paths.positions import Resolution, check_position, resolution_for
 from pathalg.paths.selection import Paths, Selection, select
 from pathalg.results.question import Question
+from pathalg.results.table import wrapped
 
 
 def outputs_of(batch: Batch) -> Tensor:
@@ -42,7 +46,23 @@ def extras_of(rows: Sequence[Row], measure: Measure) -> list[Node]:
     return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear)
 
 
-class TracedRun:
+class Run:
+    """A model's run on one question, or on many rows, held as linear maps. `pathalg.trace` makes one.
+
+    Pass it to `explain`, `rank`, `evaluate`, `patch` and the others. Its methods give the tensors of an ordinary
+    forward pass over one row, without any answer that is fed in. Their positions are those of `tokens` and of every
+    result: where an unequal pair repeats a token, each copy has that token's values, and attention to it is given at
+    the first copy.
+
+    Attributes:
+        output: What all paths add up to: the measure, or under "contrast" its change, averaged over rows.
+
+    Example:
+        >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
+        >>> run.rule, run.tokens
+        ('contrast', ['<bos>', 'A', 'B', 'C', 'A'])
+    """
+
     def __init__(self, model: Model, executor: Executor, question: Question, by_run: Tensor) -> None:
         """`by_run` [row, run] is the measure in the prompt's run, and in any baseline's."""
         self.model, self.executor, self.question = model, executor, question
@@ -50,6 +70,17 @@ class TracedRun:
         self.outputs = by_run[:, 0] - by_run[:, 1] if self.graph.rule.uses_baseline else by_run[:, 0]
         self.output, self.largest_output = float(self.outputs.mean()), float(by_run.abs().max())
         self._totals: Tensor | None = None
+        self._latest: dict[Tokens, Activations] = {}
+
+    @property
+    def rule(self) -> str:
+        """The name of the rule that made the run linear: "frozen", "gate" or "contrast"."""
+        return self.question.rule
+
+    @property
+    def tokens(self) -> list[str]:
+        """The first row's prompt, with a token for each position, including the copies that align an unequal pair."""
+        return list(self.question.tokens)
 
     @property
     def has_baseline(self) -> bool:
@@ -59,17 +90,17 @@ class TracedRun:
     def everything(self) -> Binding:
         return Binding(select(self.graph, None), self.executor.templates)
 
-    def contrasted(self) -> TracedRun:
+    def contrasted(self) -> Run:
         """The same rows under `contrast`, which is what patching needs. A row with no baseline is its own."""
         return self if self.graph.rule.uses_baseline else self._under_contrast
 
     @cached_property
-    def _under_contrast(self) -> TracedRun:
+    def _under_contrast(self) -> Run:
         old = self.executor
         graph = lower(self.graph.shape, CONTRAST, extras_of(self.rows, self.measure))
         executor = Executor(old.weights, graph, self.rows, self.measure, old.memory, old.ranks)
         question = self.question.under_contrast()
-        return TracedRun(self.model, executor, question, executor.by_row(outputs_of))
+        return Run(self.model, executor, question, executor.by_row(outputs_of))
 
     def select(self, paths: Paths | None, split: object = None) -> Selection:
         chosen = select(self.graph.splitting(parse_split(split, self.graph)), paths)
@@ -154,6 +185,142 @@ class TracedRun:
         if open_start or not self.graph.rule.uses_baseline:
             return "check the positions, and put '...' where other steps may come between"
         return f"it starts straight from the embedding, and {brief('... ' + paths.text)} allows any route"
+
+    @plain_torch()
+    def pattern(self, head: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:
+        """The attention pattern of a head, or of all the heads of a layer.
+
+        Args:
+            head: A head as text, such as "9.9", or a layer's number.
+            baseline: Whether to read the baseline's forward pass in place of the prompt's.
+            row: Which row of the question, from 0.
+
+        Returns:
+            A tensor [query, key], or for a layer [head, query, key].
+
+        Example:
+            >>> pa.trace("two-layer", "She saw the").pattern("1.5").shape
+            torch.Size([4, 4])
+        """
+        layer, index = self._head(head)
+        held, at = self._activations(baseline, row)
+        pattern = held.pattern(layer)[0, index][..., at, :][..., at]
+        pattern[..., copies(at)] = 0
+        return pattern
+
+    @plain_torch()
+    def head_output(self, head: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:
+        """What a head writes to the residual stream, or what each head of a layer writes.
+
+        Args:
+            head: A head as text, such as "9.9", or a layer's number.
+            baseline: Whether to read the baseline's forward pass in place of the prompt's.
+            row: Which row of the question, from 0.
+
+        Returns:
+            A tensor [pos, d_model], or for a layer [head, pos, d_model].
+
+        Example:
+            >>> pa.trace("two-layer", "She saw the").head_output(1).shape
+            torch.Size([8, 4, 128])
+        """
+        layer, index = self._head(head)
+        held, at = self._activations(baseline, row)
+        return held.head_outputs(layer)[0, index][..., at, :]
+
+    @plain_torch()
+    def activations(self, layer: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:
+        """The activations of an MLP's neurons, or of a dictionary's features.
+
+        Args:
+            layer: An MLP such as "m10" or 10, or a dictionary such as "f6".
+            baseline: Whether to read the baseline's forward pass in place of the prompt's.
+            row: Which row of the question, from 0.
+
+        Returns:
+            A tensor [pos, unit].
+
+        Example:
+            >>> pa.trace("gpt2", "She saw the").activations("m10").shape
+            torch.Size([4, 3072])
+        """
+        kind, number = parse_layer(layer if isinstance(layer, str) else f"m{self._layer(layer)}", self.graph.shape)
+        held, at = self._activations(baseline, row)
+        return held.units(kind, number)[0, at]
+
+    @plain_torch()
+    def stream(self, layer: int | None = None, *, baseline: bool = False, row: int = 0) -> Tensor:
+        """The residual stream as it enters a layer.
+
+        Args:
+            layer: The layer's number. The default is the stream after the last layer, before the final norm.
+            baseline: Whether to read the baseline's forward pass in place of the prompt's.
+            row: Which row of the question, from 0.
+
+        Returns:
+            A tensor [pos, d_model].
+
+        Example:
+            >>> pa.trace("two-layer", "She saw the").stream(1).shape
+            torch.Size([4, 128])
+        """
+        last = self.graph.shape.n_layers
+        held, at = self._activations(baseline, row)
+        return held.stream(last if layer is None else whole_number("the layer", layer, 0, last))[0, at]
+
+    @plain_torch()
+    def logits(self, *, baseline: bool = False, row: int = 0) -> Tensor:
+        """The model's logits at every position.
+
+        Args:
+            baseline: Whether to read the baseline's forward pass in place of the prompt's.
+            row: Which row of the question, from 0.
+
+        Returns:
+            A tensor [pos, d_vocab].
+
+        Example:
+            >>> pa.trace("two-layer", "She saw the").logits().shape
+            torch.Size([4, 4096])
+        """
+        held, at = self._activations(baseline, row)
+        return logits(self.executor.weights.network, held.last[0, at])
+
+    def __repr__(self) -> str:
+        question = self.question
+        return wrapped([*question.lines(total=self.output), question.output(self.output)])
+
+    def _layer(self, layer: object) -> int:
+        return whole_number("the layer", layer, 0, self.graph.shape.n_layers - 1)
+
+    def _head(self, head: str | int) -> tuple[int, int | slice]:
+        if isinstance(head, float):
+            raise PathalgError(f"the head is the number {head}: write it as text, such as '9.10', which is not '9.1'")
+        if not isinstance(head, str) or head.isdecimal():
+            return self._layer(int(head) if isinstance(head, str) else head), slice(None)
+        layer, index = parse_head_or_layer(head, self.graph.shape)
+        return layer, slice(None) if index is None else index
+
+    def _activations(self, baseline: object, row: object) -> tuple[Activations, list[int]]:
+        """A pass over the run's own tokens, and the token in each slot. The two latest passes are kept."""
+        example = self.rows[whole_number("the row", row, 0, len(self.rows) - 1)].examples[0]
+        slots = example.baseline if flag("baseline", baseline) else example.prompt
+        if slots is None:
+            raise PathalgError("this run has no baseline: give one to trace")
+        slots = slots.cut(example.prompt_length)
+        tokens = Tokens.plain(slots.own_ids)
+        if tokens not in self._latest:
+            self._latest = dict(list(self._latest.items())[-1:]) | {
+                tokens: Activations.of(self.executor.weights, [tokens])
+            }
+        return self._latest[tokens], list(slots.positions)
+
+
+def checked_run(run: object) -> Run:
+    """The first argument of an analysis, which is easily mistaken for a model."""
+    if not isinstance(run, Run):
+        raise PathalgError(f"this needs a run, not {brief(run, 40)}: make one with pathalg.trace(model, prompt)")
+    return run
 
 
 def standard_error(values: Tensor) -> float | None:

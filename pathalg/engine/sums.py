@@ -9,7 +9,7 @@ from pathalg.arguments import choose
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import NodeSums, NodeValues, gathered, keep_by_label, node_sums
-from pathalg.engine.run import TracedRun, standard_error
+from pathalg.engine.run import Run, standard_error
 from pathalg.engine.sweeps import ByOrder, Vectors, measured, sweep_forward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer
@@ -23,7 +23,7 @@ from pathalg.results.figures import Sum
 Groups = tuple[dict[str, float], Tensor]  # with the set's value in each row
 
 
-def summed(run: TracedRun, paths: Paths | None, by: str | None) -> Sum:
+def summed(run: Run, paths: Paths | None, by: str | None) -> Sum:
     grouping = None if by is None else GROUPINGS[choose("grouping", by, list(GROUPINGS))]
     chosen = run.select(paths)
     binding = run.bind(chosen)
@@ -34,7 +34,7 @@ def summed(run: TracedRun, paths: Paths | None, by: str | None) -> Sum:
     return Sum(float(values.mean()), run.output, groups, by, chosen.text, standard_error(values), by_row, run.question)
 
 
-def _carried(run: TracedRun, binding: Binding, vectors: Vectors) -> Tensor:
+def _carried(run: Run, binding: Binding, vectors: Vectors) -> Tensor:
     def work(batch: Batch) -> Tensor:
         transitions = Transitions(binding, batch)
         return measured(transitions, sweep_forward(transitions, vectors))
@@ -42,23 +42,23 @@ def _carried(run: TracedRun, binding: Binding, vectors: Vectors) -> Tensor:
     return run.executor.by_row(work, sweep_vectors(binding.lattice.graph, binding.lattice.width, vectors.rows))
 
 
-def _by_order(run: TracedRun, binding: Binding) -> Groups:
+def _by_order(run: Run, binding: Binding) -> Groups:
     present = Listing(binding.lattice).orders()
     values = _carried(run, binding, ByOrder(max(present, default=0)))
     return {str(order): float(values[:, order].mean()) for order in present}, values.sum(1)
 
 
-def _by_row(run: TracedRun, binding: Binding) -> Groups:
+def _by_row(run: Run, binding: Binding) -> Groups:
     values = _carried(run, binding, Vectors())[:, 0]
     return {str(row): value for row, value in enumerate(values.tolist())}, values
 
 
-def _by_source(run: TracedRun, binding: Binding) -> Groups:
+def _by_source(run: Run, binding: Binding) -> Groups:
     sums, totals = node_sums(run, binding, UNRESOLVED, steps=False)
     return _named(run, binding, sums), totals
 
 
-def _by_token(run: TracedRun, binding: Binding) -> Groups:
+def _by_token(run: Run, binding: Binding) -> Groups:
     """A position is named by its token where every row has the same one there."""
     resolution = Resolution("number", run.executor.templates)
     sums, totals = node_sums(run, binding, resolution, steps=False)
@@ -89,7 +89,7 @@ class _LastSteps(Vectors):
             self.keep(block.members, "", (mine * gz[0]).sum(-1), (index[:, self.chain[n]] != DEAD).any(0).any(0))
 
 
-def _by_last(run: TracedRun, binding: Binding) -> Groups:
+def _by_last(run: Run, binding: Binding) -> Groups:
     lattice, sums, chain = binding.lattice, NodeSums(), {}
     n, state = lattice.top, DEAD if lattice.empty else 0
     while state != DEAD:
@@ -109,7 +109,7 @@ def _by_last(run: TracedRun, binding: Binding) -> Groups:
     return _named(run, binding, gathered(run, sums)), totals
 
 
-def _named(run: TracedRun, binding: Binding, sums: NodeSums) -> dict[str, float]:
+def _named(run: Run, binding: Binding, sums: NodeSums) -> dict[str, float]:
     """From input to output."""
     values = NodeValues(sums, len(run.rows), by_magnitude=False)
     place = {whole: i for i, whole in enumerate(binding.lattice.graph.stage_of)}
@@ -117,7 +117,7 @@ def _named(run: TracedRun, binding: Binding, sums: NodeSums) -> dict[str, float]
     return {str(node_of(node.item)): node.value for node in found}
 
 
-GROUPINGS: dict[str, Callable[[TracedRun, Binding], Groups]] = {
+GROUPINGS: dict[str, Callable[[Run, Binding], Groups]] = {
     "order": _by_order,
     "source": _by_source,
     "last": _by_last,

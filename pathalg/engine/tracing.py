@@ -1,30 +1,138 @@
 """A model and the rows of a question -> a traced run, with all that its heading says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
+from pathalg.arguments import choose, flag
 from pathalg.engine.behaviour import Behaviour, observe
 from pathalg.engine.dictionaries import dictionary_report
 from pathalg.engine.executor import LOGIT_COPIES, Executor
-from pathalg.engine.measures import Logit, LogProbability, Measure, NoGradientError
+from pathalg.engine.measures import Logit, LogProbability, Measure, MeasureLike, NoGradientError, measure_from
 from pathalg.engine.ranks import Ranks
-from pathalg.engine.run import TracedRun, extras_of, outputs_of
+from pathalg.engine.run import Run, extras_of, outputs_of
+from pathalg.errors import PathalgError
+from pathalg.isolation import plain_torch
 from pathalg.layers.transformer import embed, forward, logits
 from pathalg.layers.weights import Weights
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
+from pathalg.memory import DEFAULT_BUDGET, budget
 from pathalg.model.examples import Example, Prediction, Row, Tokens
 from pathalg.model.graph import lower
-from pathalg.model.rules import FROZEN, Rule
+from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
 from pathalg.progress import counter, track
-from pathalg.questions.reader import Reader, Tokenised, rows_of
+from pathalg.questions.arguments import asked_rows, columns_read
+from pathalg.questions.reader import Reader, Tokenised, one_of, rows_of
 from pathalg.questions.tables import unread_columns
+from pathalg.questions.tables.cells import plain
 from pathalg.results.question import Question
 from pathalg.text import number
+from pathalg.types import Answers, Data, Device, Dtype, Ids, Prompts
 
 PREDICTION_TOKENS = 1024  # in one batch
 LARGE_OFFSET = 0.25  # of the output
+
+
+@plain_torch()
+def trace(
+    model: ModelLike,
+    prompt: Prompts | None = None,
+    target: Answers | None = None,
+    versus: Answers | None = None,
+    baseline: Prompts | None = None,
+    *,
+    data: Data | None = None,
+    columns: Mapping[str, str] | None = None,
+    ids: Ids | Sequence[Ids] | None = None,
+    baseline_ids: Ids | Sequence[Ids] | None = None,
+    target_id: Answers | None = None,
+    versus_id: Answers | None = None,
+    position: int | Ids | None = None,
+    mask: str | Sequence[str] | None = None,
+    chat: bool = False,
+    rule: str | None = None,
+    measure: MeasureLike | None = None,
+    baseline_embedding: str | None = None,
+    bos: bool | None = None,
+    dtype: Dtype | None = None,
+    device: Device | None = None,
+    memory: float = DEFAULT_BUDGET,
+    distributed: bool = False,
+) -> Run:
+    """Run the model on a question, and turn the run into linear maps, so that every path has an exact value.
+
+    A question is a prompt, the answer whose score is to be explained, and usually a baseline to compare with. For many
+    rows, give `data`, or a list of prompts. Each other part of the question is then a list with an entry for each row,
+    or one value for all.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        prompt: The input: text, a list of token ids, or a chat as a list of messages with a "role" and a "content".
+        target: The answer to explain, taken as typed, so " Mary" is not "Mary". It may be text of one or more tokens,
+            an id, or a set of single tokens. The default is the model's top prediction.
+        versus: A rival answer, whose score is subtracted from the target's.
+        baseline: A second input, of any length, in which the behaviour is absent. Paths then add up to the change from
+            it to the prompt. With one prompt, a list of baselines makes a row for each.
+        data: Rows of prompts, baselines and answers: a CSV, TSV, JSON, JSON Lines or text file, a data frame, a dict of
+            columns, a list of dicts, or a Hugging Face dataset.
+        columns: Where `data` keeps each part of the question, such as {"target": "answer"} or {"target": "
+            {meta.answer}"}.
+        ids: The prompt as token ids, which are taken as given.
+        baseline_ids: The baseline as token ids.
+        target_id: The target as a token id, or a set of them.
+        versus_id: The versus as a token id, or a set of them.
+        position: The position whose prediction is explained. Later tokens are dropped. The default is the last.
+        mask: Text that occurs once in the prompt. The baseline is the prompt with the mean embedding in its place.
+        chat: Whether to send the prompt and baseline as a user's message, through the model's chat template.
+        rule: How the run is made linear: "frozen", "gate" or "contrast". The default is "contrast" with a baseline, and
+            otherwise "frozen".
+        measure: What paths add up to: "logprob", "prob", "logit", "centred", or a differentiable `function(logits,
+            row)` of a tensor [d_vocab] and a dict of the row's cells. The default is "logprob", or "logit" if every row
+            has a target and a versus that are each one token or a set.
+        baseline_embedding: "mean" makes the baseline the mean embedding in place of every token after the start token.
+        bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
+        dtype: The precision of this run, in place of the model's.
+        device: The torch device of this run, in place of the model's.
+        memory: The budget for working memory in gigabytes, beside the weights.
+        distributed: Whether to share the rows among the processes of an initialised `torch.distributed` group.
+
+    Returns:
+        A `Run`, to pass to `explain`, `rank`, `evaluate`, `patch` and the others.
+
+    Example:
+        >>> text = "She saw the {} ship. It was a green"
+        >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
+        >>> run.rule, round(run.output, 2)
+        ('contrast', 5.52)
+    """
+    found, size, measured = load(model), budget(memory), None if measure is None else measure_from(measure)
+    chat, distributed = flag("chat", chat), flag("distributed", distributed)
+    given = {
+        "prompt": one_of("prompt", prompt, "ids", ids),
+        "baseline": one_of("baseline", baseline, "baseline_ids", baseline_ids),
+        "target": one_of("target", target, "target_id", target_id),
+        "versus": one_of("versus", versus, "versus_id", versus_id),
+        "position": plain(position),
+        "mask": plain(mask),
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    mean = baseline_embedding is not None and bool(choose("baseline embedding", baseline_embedding, ["mean"]))
+    asked = asked_rows(given, data, columns, mean, needs_target=measured is None or measured.scores_answers)
+    baselines = mean + ("baseline" in asked[0].cells) + ("mask" in asked[0].cells)
+    if baselines > 1:
+        raise PathalgError("a baseline prompt, a mask and the mean embedding are each a baseline: give one, not both")
+    chosen = (CONTRAST if baselines else FROZEN) if rule is None else rule_named(rule)
+    if chosen.uses_baseline and not baselines:
+        raise PathalgError("the contrast rule needs a baseline: give --baseline, --mask or --baseline-embedding mean")
+    reader = Reader(found, bos, mean, chat)
+    rows = [reader.read(row) for row in track(asked, "tokenising")]
+    ranks, read = (
+        Ranks.distributed() if distributed else Ranks(),
+        None if data is None else columns_read(asked[0], given),
+    )
+    return trace_rows(reader, rows, found.weights(dtype, device), chosen, measured, size, ranks, read)
 
 
 def trace_rows(
@@ -36,7 +144,7 @@ def trace_rows(
     memory: int,
     ranks: Ranks,
     columns: dict[str, str] | None,
-) -> TracedRun:
+) -> Run:
     model, notes, given = reader.model, [], bool(tokenised[0].target)
     measure = measure or default_measure(tokenised)
     with counter("tracing", 2 - given) as advance:
@@ -76,7 +184,7 @@ def trace_rows(
         _alignment(example),
         unread_columns=unread_columns([row.asked for row in tokenised]),
     )
-    run = TracedRun(model, executor, question, figures[:, :runs])
+    run = Run(model, executor, question, figures[:, :runs])
     if not measure.needs_vocabulary and versus is None and abs(behaviour.offset) > LARGE_OFFSET * abs(run.output):
         question.notes.append(
             f"All logits share an offset, which {'changes by' if rule.uses_baseline else 'is'} "
@@ -87,12 +195,12 @@ def trace_rows(
     return run
 
 
-def plain_run(model: Model, sequences: Sequence[tuple[int, ...]], memory: int) -> TracedRun:
+def plain_run(model: Model, sequences: Sequence[tuple[int, ...]], memory: int) -> Run:
     """Sequences under the frozen rule, for analyses that read the linear maps in their own way."""
     rows = [Row((Example(Tokens.plain(s), None, (Prediction(len(s) - 1, s[-1:], 1),), len(s)),)) for s in sequences]
     executor = Executor(model.weights(), lower(model.shape, FROZEN), rows, Logit(), memory, Ranks())
     question = Question(model.name, FROZEN.name, Logit.name, len(rows), model.tokens(sequences[0]), None, "", None, [])
-    return TracedRun(model, executor, question, executor.by_row(outputs_of))
+    return Run(model, executor, question, executor.by_row(outputs_of))
 
 
 def _with_predictions(weights: Weights, rows: list[Tokenised], memory: int) -> list[Tokenised]:
@@ -120,7 +228,7 @@ def _alignment(example: Example) -> dict[str, list[int]] | None:
     return {"prompt": list(example.prompt.positions), "baseline": list(example.baseline.positions)}
 
 
-def _share_of_positions(run: TracedRun) -> float | None:
+def _share_of_positions(run: Run) -> float | None:
     try:
         return float(run.values(run.select("pos ..."), check=False).mean()) if run.graph.unequal else None
     except NoGradientError:

@@ -13,7 +13,7 @@ from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, edge_scores
 from pathalg.engine.patcher import edge_patched_stream
 from pathalg.engine.replacements import Replacement
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.errors import PathalgError
 from pathalg.interventions.patch import conduct, experiment, keeping_edges, patchable
 from pathalg.model.nodes import Logits, Path
@@ -32,7 +32,7 @@ MAX_EDGES = 5_000_000
 LEAST_CHANGE = 1e-6
 
 
-def score_edges(run: TracedRun, pos_apart: bool = False) -> tuple[EdgeTable, Tensor]:
+def score_edges(run: Run, pos_apart: bool = False) -> tuple[EdgeTable, Tensor]:
     """Each edge's score is the mean, over rows, of the sum of all paths over it."""
     size = len(run.graph.stage_of) * sum(len(stage.steps) for stage in run.graph.stages) // 2
     if size > MAX_EDGES:
@@ -49,7 +49,7 @@ def score_edges(run: TracedRun, pos_apart: bool = False) -> tuple[EdgeTable, Ten
     return table, scores
 
 
-def refined(run: TracedRun, table: EdgeTable, scores: Tensor) -> Tensor:
+def refined(run: Run, table: EdgeTable, scores: Tensor) -> Tensor:
     """The mean of the scores and of each edge's gradient inside circuits of three sizes.
 
     A score says what an edge carries between the two whole runs. The gradient says what it would add to a circuit
@@ -77,7 +77,7 @@ class ScoredCircuit:
     """A set of paths, with the run that it was found in and the scores of all that run's edges."""
 
     paths: Selection
-    run: TracedRun
+    run: Run
     table: EdgeTable
     scores: Tensor
     mask: Tensor  # the edges that its paths cross
@@ -107,13 +107,13 @@ class ScoredCircuit:
         testable = bool(self.paths) and self.run.graph.rule.uses_baseline and abs(self.run.output) >= LEAST_CHANGE
         return self.faithfulness(self.run) if testable else None
 
-    def faithfulness(self, run: TracedRun) -> float:
+    def faithfulness(self, run: Run) -> float:
         run = self._tested(run)
         restoring = replace(experiment(run, run.select(self.paths), Replacement()), restore=True)
         outcome = conduct(run, [restoring], run.measure, Replacement())
         return float((outcome.patched[0] - outcome.replaced).mean()) / run.output
 
-    def curve(self, run: TracedRun) -> Faithfulness:
+    def curve(self, run: Run) -> Faithfulness:
         curve = faithfulness_curve(self._tested(run), self.table, self.sign * self.scores)
         return replace(curve, refined=self.is_refined)
 
@@ -139,7 +139,7 @@ class ScoredCircuit:
             **own_field(self.sign, self.listed),
         }
 
-    def _tested(self, run: TracedRun) -> TracedRun:
+    def _tested(self, run: Run) -> Run:
         """The run, made ready for a test of this circuit's faithfulness on it."""
         self._need_contrast("faithfulness")
         run = patchable(run)
@@ -152,7 +152,7 @@ class ScoredCircuit:
             raise PathalgError(f"{what} needs a circuit found under the contrast rule: give a baseline")
 
 
-def of_paths(run: TracedRun, paths: Sequence[Path]) -> ScoredCircuit:
+def of_paths(run: Run, paths: Sequence[Path]) -> ScoredCircuit:
     table, scores = score_edges(run)
     mask = torch.zeros_like(table.exists)
     for sender, reader in (edge for path in paths for edge in edges_of(path)):
@@ -161,7 +161,7 @@ def of_paths(run: TracedRun, paths: Sequence[Path]) -> ScoredCircuit:
     return ScoredCircuit(chosen, run, table, scores, mask, tuple(paths))
 
 
-def of_edges(run: TracedRun, count: int | None, refine: bool) -> ScoredCircuit:
+def of_edges(run: Run, count: int | None, refine: bool) -> ScoredCircuit:
     """The circuit of the edges with the largest scores. With `refine`, the more faithful of the two circuits that
     plain and refined scores give."""
     candidates = _candidates(run, count, refine)
@@ -174,14 +174,14 @@ def of_edges(run: TracedRun, count: int | None, refine: bool) -> ScoredCircuit:
     return replace(plain, rejected=other_share)
 
 
-def best_curve(run: TracedRun, refine: bool) -> Faithfulness:
+def best_curve(run: Run, refine: bool) -> Faithfulness:
     """With `refine`, whichever of the curves of plain and refined scores stays closer to 1."""
     curves = [each.curve(run) for each in _candidates(run, None, refine)]
     best, *others = sorted(curves, key=lambda curve: curve.cmd)
     return replace(best, rejected=others[0].cmd) if others else best
 
 
-def _candidates(run: TracedRun, count: int | None, refine: bool) -> list[ScoredCircuit]:
+def _candidates(run: Run, count: int | None, refine: bool) -> list[ScoredCircuit]:
     """The circuit that plain scores give, and with `refine`, the one that refined scores give."""
     if refine and not run.graph.rule.uses_baseline:
         raise PathalgError("--refine improves edge scores by patching: give a baseline")
@@ -208,12 +208,12 @@ def _default_edges(table: EdgeTable, scores: Tensor) -> Tensor:
     return mask
 
 
-def _need_change(run: TracedRun) -> None:
+def _need_change(run: Run) -> None:
     if abs(run.output) < LEAST_CHANGE:
         raise PathalgError("faithfulness is a share of the change from the baseline, and there is none: use another")
 
 
-def faithfulness_curve(run: TracedRun, table: EdgeTable, scores: Tensor) -> Faithfulness:
+def faithfulness_curve(run: Run, table: EdgeTable, scores: Tensor) -> Faithfulness:
     """Edges are taken by the magnitude of their scores, at random, and by the scores themselves, highest first."""
     chance = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0))
     counts = [int(share * int(table.exists.sum())) for share in SHARES]

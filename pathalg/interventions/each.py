@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pathalg.engine.batch import first_slot
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.errors import PathalgError
 from pathalg.model.nodes import Position, Step, singles
 from pathalg.model.shape import LayerShape
@@ -17,9 +17,7 @@ SLOT = "{}"
 MAX_SETS = 20_000
 
 
-def for_each(
-    run: TracedRun, paths: Paths | None, each: str, everywhere: bool
-) -> tuple[dict[str, Selection], Grid | Senders]:
+def for_each(run: Run, paths: Paths | None, each: str, everywhere: bool) -> tuple[dict[str, Selection], Grid | Senders]:
     """`everywhere` says that a patch can matter before the first token that differs."""
     if each == "position":
         return _by_position(run, paths, everywhere)
@@ -36,7 +34,7 @@ def for_each(
     return _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders}), senders
 
 
-def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple[dict[str, Selection], Grid]:
+def _by_position(run: Run, paths: Paths | None, everywhere: bool) -> tuple[dict[str, Selection], Grid]:
     """With `@{}` the pattern gets each position. With `{}` it gets each layer's heads, and its MLP, at each position.
     With neither, the set's paths are patched as they stand in the stream at each position before each layer."""
     shape, first = run.graph.shape, run.rows[0].examples[0]
@@ -68,7 +66,7 @@ def _by_position(run: TracedRun, paths: Paths | None, everywhere: bool) -> tuple
     return sets, Grid(cells, [row for row in rows if row in filled], list(columns.values()), in_stream=text is None)
 
 
-def _in_stream(run: TracedRun, layer: int, at: Position | None) -> str:
+def _in_stream(run: Run, layer: int, at: Position | None) -> str:
     """The paths that are at this position as the stream enters this layer."""
     layers = list(run.graph.shape.layers)
     earlier = ["tok", *["pos"] * run.graph.unequal, *_words([one for one in layers if one.layer < layer])]
@@ -85,7 +83,7 @@ def _words(layers: Sequence[LayerShape]) -> list[str]:
     return words
 
 
-def _with_paths(run: TracedRun, patterns: dict[str, Paths] | dict[str, str]) -> dict[str, Selection]:
+def _with_paths(run: Run, patterns: dict[str, Paths] | dict[str, str]) -> dict[str, Selection]:
     """Those that give the pattern no path are left out."""
     if len(patterns) > MAX_SETS:
         raise PathalgError(f"{len(patterns):,} patches are over the limit of {MAX_SETS:,}: find candidates with nodes")

@@ -16,7 +16,7 @@ from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.measures import PATCH_MEASURES, Measure, NoGradientError, measure_from
 from pathalg.engine.patcher import edge_patched_stream, patched_stream
 from pathalg.engine.replacements import REPLACEMENTS, Recording, Replacement, Scaled
-from pathalg.engine.run import TracedRun, standard_error
+from pathalg.engine.run import Run, standard_error
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError
 from pathalg.interventions.each import SLOT, for_each
@@ -50,9 +50,7 @@ class Outcome:
     first_row: Tensor  # [2, d_model]: the stream where it predicts, before and after the first experiment
 
 
-def experiment(
-    run: TracedRun, paths: Selection, replacement: Replacement, binding: Binding | None = None
-) -> Experiment:
+def experiment(run: Run, paths: Selection, replacement: Replacement, binding: Binding | None = None) -> Experiment:
     if paths.edges is not None and replacement.needs_baseline:
         table = EdgeTable(run.graph)
         return keeping_edges(run, table, table.mask(paths.edges))
@@ -66,13 +64,13 @@ def experiment(
     return Experiment(lambda batch, runs: patched_stream(Transitions(bound, batch), runs), paths.graph, vectors)
 
 
-def keeping_edges(run: TracedRun, table: EdgeTable, mask: Tensor, restore: bool = False) -> Experiment:
+def keeping_edges(run: Run, table: EdgeTable, mask: Tensor, restore: bool = False) -> Experiment:
     return Experiment(
         lambda batch, runs: edge_patched_stream(batch, table, mask, runs), run.graph, table.vectors, restore
     )
 
 
-def conduct(run: TracedRun, experiments: Sequence[Experiment], measure: Measure, replacement: Replacement) -> Outcome:
+def conduct(run: Run, experiments: Sequence[Experiment], measure: Measure, replacement: Replacement) -> Outcome:
     """Run experiments batch by batch, so that they share each batch's forward passes."""
     graphs = list(dict.fromkeys(each.graph for each in experiments))
     feeds = {graph: replacement.prepared(run, graph) for graph in graphs}
@@ -107,7 +105,7 @@ def conduct(run: TracedRun, experiments: Sequence[Experiment], measure: Measure,
     return Outcome(values[0], values[1], values[2:], run.executor.ranks.gather(first_row)[0])
 
 
-def both_ways(run: TracedRun, sets: Sequence[Selection]) -> list[tuple[float, float]]:
+def both_ways(run: Run, sets: Sequence[Selection]) -> list[tuple[float, float]]:
     """For each set, the effect of patching it, and of restoring it. `run` is under `contrast`."""
     if not sets:
         return []
@@ -118,7 +116,7 @@ def both_ways(run: TracedRun, sets: Sequence[Selection]) -> list[tuple[float, fl
     return list(zip(effects[0].tolist(), effects[1].tolist(), strict=True))
 
 
-def patchable(run: TracedRun, replacement: Replacement | None = None) -> TracedRun:
+def patchable(run: Run, replacement: Replacement | None = None) -> Run:
     """The run under `contrast`, or a refusal if it lacks the baseline that the patch needs."""
     if (replacement is None or replacement.needs_baseline) and not run.has_baseline:
         others = "" if replacement is None or isinstance(replacement, Scaled) else ", or use --replacement zero or mean"
@@ -127,7 +125,7 @@ def patchable(run: TracedRun, replacement: Replacement | None = None) -> TracedR
 
 
 def patch(
-    run: TracedRun,
+    run: Run,
     paths: Paths | None,
     each: str | None,
     restore: object,
@@ -200,14 +198,14 @@ def _replacement(name: object, scale: object) -> Replacement:
     return replacement if scale is None else Scaled(real("the scale", scale, -1e6, 1e6))
 
 
-def _contrast(run: TracedRun, paths: Selection, binding: Binding | None) -> float | None:
+def _contrast(run: Run, paths: Selection, binding: Binding | None) -> float | None:
     try:
         return float(run.values(paths, binding).mean())
     except NoGradientError:
         return None
 
 
-def _predictions(run: TracedRun, streams: Tensor) -> dict[str, list[Record]]:
+def _predictions(run: Run, streams: Tensor) -> dict[str, list[Record]]:
     weights = run.executor.weights
     best = (
         logits(weights.network, streams.to(weights.device)).softmax(-1).topk(min(PREDICTIONS, weights.network.d_vocab))

@@ -15,7 +15,7 @@ from torch import Tensor
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import FIRST_BATCH
 from pathalg.engine.follow import path_values
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError
 from pathalg.memory import gigabytes
@@ -70,7 +70,7 @@ class Reports:
 class LargestMeans:
     """`search` leaves its results here. All ranks must call it together, and all come to hold the same ones."""
 
-    def __init__(self, run: TracedRun, binding: Binding, resolution: Resolution, k: int) -> None:
+    def __init__(self, run: Run, binding: Binding, resolution: Resolution, k: int) -> None:
         self.executor, self.binding, self.resolution, self.k = run.executor, binding, resolution, k
         self.graph, self.n_rows, self.memory = binding.lattice.graph, len(run.rows), run.executor.memory // 2
         self.by_row: dict[Path, Tensor] = {}  # of the paths that have been evaluated, unless there is one row

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pathalg.arguments import flag, whole_number
-from pathalg.engine.run import TracedRun, standard_error
+from pathalg.engine.run import Run, standard_error
 from pathalg.errors import warn
 from pathalg.interventions.patch import both_ways, patchable
 from pathalg.model.nodes import CHANCE
@@ -23,7 +23,7 @@ OFFER_OF_NAMES = (
 
 
 def rank(
-    run: TracedRun, paths: Paths | None, top: object, positions: object, prove: object, check: object, split: object
+    run: Run, paths: Paths | None, top: object, positions: object, prove: object, check: object, split: object
 ) -> Ranking:
     top, prove, check = whole_number("top", top, 1, MAX_TOP), flag("prove", prove), flag("check", check)
     chosen = run.select(paths, split)

@@ -18,7 +18,7 @@ from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.words import Describer, short_role
 from pathalg.arguments import flag, whole_number
 from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
-from pathalg.engine.run import TracedRun, standard_error
+from pathalg.engine.run import Run, standard_error
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.interventions.patch import both_ways
@@ -43,7 +43,7 @@ class Effect:
     scale: float  # what sizes are judged by: the total, or if that is near zero, the largest node
 
     @staticmethod
-    def of(run: TracedRun, totals: Tensor, nodes: NodeValues) -> "Effect":
+    def of(run: Run, totals: Tensor, nodes: NodeValues) -> "Effect":
         total, error = float(totals.mean()), standard_error(totals)
         largest = max(map(abs, nodes.values), default=0.0)
         near_zero = abs(total) <= max(CANCELLED * largest, run.measure.negligible, 2 * (error or 0.0), 1e-9)
@@ -51,7 +51,7 @@ class Effect:
         return Effect(total, error, near_zero, scale or 1.0)
 
 
-def explain(run: TracedRun, groups: object, top: object, names: object, check: object, split: object) -> Explanation:
+def explain(run: Run, groups: object, top: object, names: object, check: object, split: object) -> Explanation:
     count = whole_number("groups", groups, 1, MAX_GROUPS)
     top, check = whole_number("top", top, 1, 2**MAX_GROUPS), flag("check", check)
     if not run.has_baseline:
@@ -121,7 +121,7 @@ def _largest_routes(found: Routes, groups: Sequence[Members], effect: Effect, to
     return routes
 
 
-def _patched(run: TracedRun, routes: Sequence[Route]) -> list[Route]:
+def _patched(run: Run, routes: Sequence[Route]) -> list[Route]:
     effects = both_ways(run, [run.select(route) for route in routes])
     return [
         replace(route, patch_effect=patch, restore_effect=restore, patched=(restore - patch) / 2)
@@ -140,7 +140,7 @@ def _verdict(found: Routes, effect: Effect, n_routes: int) -> str:
     return "spread thin" if unexplained > THIN * abs(effect.total) else "explained"
 
 
-def _described(run: TracedRun, groups: Sequence[Members], found: Routes, effect: Effect) -> tuple[list[Group], Layout]:
+def _described(run: Run, groups: Sequence[Members], found: Routes, effect: Effect) -> tuple[list[Group], Layout]:
     describer, means = Describer(run, groups, found.first_row), found.values.mean(0).tolist()
     described = []
     for j in range(len(groups)):
@@ -181,7 +181,7 @@ def _missed(large: Sequence[NodeValue], groups: Sequence[Members], rule: str) ->
     ]
 
 
-def _circuit(run: TracedRun, words: Mapping[str, str]) -> str | None:
+def _circuit(run: Run, words: Mapping[str, str]) -> str | None:
     """The paths that keep to given groups. Published circuits name heads, and let every MLP take part."""
     allowed = [*words.values(), "mlp"] if run.graph.shape.mlp else words.values()
     return ",".join(allowed) + "*" if words else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from pathalg.engine.nodes import NodeValue, NodeValues
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.errors import PathalgError, brief
 from pathalg.model.nodes import Step, node_of, word
 from pathalg.paths.names import group_word
@@ -106,7 +106,7 @@ def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:
     return ",".join(names)
 
 
-def given_words(run: TracedRun, names: object) -> dict[str, str]:
+def given_words(run: Run, names: object) -> dict[str, str]:
     """Each group's members as one word, once they are known to name something in the model."""
     if not isinstance(names, Mapping):
         raise PathalgError(f"names are {brief(names, 40)}: give a dict such as {{'name movers': '9.6,9.9'}}")
@@ -118,7 +118,7 @@ def given_words(run: TracedRun, names: object) -> dict[str, str]:
     return words
 
 
-def _given_word(run: TracedRun, name: object, members: object) -> str:
+def _given_word(run: Run, name: object, members: object) -> str:
     if not str(name).strip():
         raise PathalgError(f"the group {brief(members)} has no name: give one, as in 'name movers=9.6,9.9'")
     text = group_word(name, members)

@@ -14,7 +14,7 @@ from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import all_prefixes
 from pathalg.engine.readout import as_logits
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
@@ -157,7 +157,7 @@ def _groups_of(step: Step, classes: Sequence[PositionClass], words: Sequence[Wor
     return [sum(1 << j for j, word in somewhere if word.matches(step, held)) for held in classes]
 
 
-def route_values(run: TracedRun, everything: Selection, words: Sequence[Word]) -> Routes:
+def route_values(run: Run, everything: Selection, words: Sequence[Word]) -> Routes:
     binding = Binding(everything, run.executor.templates, [name for word in words for name in word.names])
     n_groups, n_classes = len(words), len(binding.classes)
     sets_of: list[Tensor] = []  # for each stage, [step, class]

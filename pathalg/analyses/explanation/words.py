@@ -13,7 +13,7 @@ from pathalg.analyses.explanation.looks import Gaze, mean_weight
 from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import quick_roles
 from pathalg.engine.nodes import NodeValue
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.model.nodes import Node, Step, node_of
 from pathalg.results.explanation import Group
 from pathalg.results.roles import LOOKS
@@ -33,7 +33,7 @@ RUNS = ("prompt", "baseline")
 class Describer:
     """Tokens and attention are those of the first row."""
 
-    def __init__(self, run: TracedRun, groups: Sequence[Members], first_row: FirstRow) -> None:
+    def __init__(self, run: Run, groups: Sequence[Members], first_row: FirstRow) -> None:
         self.run, self.groups, self.first_row = run, groups, first_row
         self.example = run.rows[0].examples[0]
         self.tokens = [token_labels(run.question.tokens), token_labels(run.question.baseline_tokens or [])]

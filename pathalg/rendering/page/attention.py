@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from pathalg.analyses.attention import row_patterns
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.model.examples import Tokens
 from pathalg.model.nodes import Node, Position
 from pathalg.paths.positions import Resolution, template
@@ -19,7 +19,7 @@ MAX_QUERIES = 4  # of a position such as @between that is several tokens, the la
 
 
 def row_record(
-    run: TracedRun, row: int, queries: Mapping[Node, Collection[Position]], resolutions: Sequence[Resolution]
+    run: Run, row: int, queries: Mapping[Node, Collection[Position]], resolutions: Sequence[Resolution]
 ) -> Record:
     """`queries` are the positions to show each head's attention from. A row that lacks one has nothing for it."""
     example = run.rows[row].examples[0]
@@ -43,7 +43,7 @@ def row_record(
     }
 
 
-def _pieces(run: TracedRun, tokens: Tokens, other: Tokens) -> list[Record]:
+def _pieces(run: Run, tokens: Tokens, other: Tokens) -> list[Record]:
     """Whole characters, each with the slots of its bytes and of their repeats."""
     pieces = []
     for piece in readable(run.model.tokens(tokens.own_ids)):

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathalg.analyses.explanation.account import explain
 from pathalg.analyses.explanation.groups import given_words
 from pathalg.arguments import whole_number
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
 from pathalg.facade import inner
@@ -49,7 +49,7 @@ class Request:
     command: Mapping[str, str] | None = None
 
 
-def gather(run: TracedRun, request: Request) -> Record:
+def gather(run: Run, request: Request) -> Record:
     labels = group_names(run.graph, request.names)
     top = whole_number("top", request.top, 1, MAX_PATHS)
     ranking = rank(run, request.paths, top, request.positions, request.prove, request.check, request.split)
@@ -78,7 +78,7 @@ def gather(run: TracedRun, request: Request) -> Record:
 class _Contents:
     """Writes the lists, and notes each component that they name and each position that a head is shown at."""
 
-    def __init__(self, run: TracedRun, ranking: Ranking, resolution: Resolution, explained: Explanation | None) -> None:
+    def __init__(self, run: Run, ranking: Ranking, resolution: Resolution, explained: Explanation | None) -> None:
         self.run, self.ranking, templates = run, ranking, run.executor.templates
         groups = explained.groups if explained else []
         self.words = [parse_word(group.pattern, "") for group in groups]
@@ -213,7 +213,7 @@ class _Contents:
         }
 
 
-def _own_groups(run: TracedRun, names: object) -> tuple[dict[str, str] | None, list[str]]:
+def _own_groups(run: Run, names: object) -> tuple[dict[str, str] | None, list[str]]:
     """With notes for the reader. Names that cannot be an explanation's groups, such as too many, still label the
     paths' diagram."""
     if not isinstance(names, Mapping):
@@ -232,7 +232,7 @@ def _kind(node: Node) -> str:
     return "head" if node.is_head else "mlp" if node.is_component else "source"
 
 
-def _question(run: TracedRun, ranking: Ranking) -> Record:
+def _question(run: Run, ranking: Ranking) -> Record:
     question = inner(ranking).question
     return {
         "model": visible(question.model),
@@ -253,11 +253,11 @@ def _figure(explanation: Explanation) -> Record:
     return {"figure": svg[svg.index("<svg") :]}
 
 
-def _ranking_notes(ranking: Ranking, run: TracedRun) -> list[str]:
+def _ranking_notes(ranking: Ranking, run: Run) -> list[str]:
     return [status_line(ranking), *inner(ranking).question.notes[len(run.question.notes) :]]
 
 
-def _why_no_paths(run: TracedRun, chosen: Selection) -> str:
+def _why_no_paths(run: Run, chosen: Selection) -> str:
     binding = Binding(chosen, run.executor.templates)
     if binding.lattice.empty:
         return "No path fits the pattern. Steps run from input to output, and '...' stands for any steps between."
@@ -267,7 +267,7 @@ def _why_no_paths(run: TracedRun, chosen: Selection) -> str:
     return f"No path of this set leads from {start} to the position that is read. Check the positions and the baseline."
 
 
-def _why_no_explanation(run: TracedRun) -> str:
+def _why_no_explanation(run: Run) -> str:
     if run.has_baseline:
         return (
             f"An explanation is of a difference between two runs, and the {run.graph.rule.name} rule reads only one. "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.resources import files as resources
 
 from pathalg import files
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.rendering.page.contents import Request, gather
 from pathalg.results.table import Record
 
@@ -43,7 +43,7 @@ class Page:
         )
 
 
-def write_page(run: TracedRun, file: files.PathLike | None, request: Request) -> Page:
+def write_page(run: Run, file: files.PathLike | None, request: Request) -> Page:
     """Every rank takes part in the work, and the first writes the file."""
     if file is not None:
         files.check_output(file, ("html",))

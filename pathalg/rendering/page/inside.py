@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from pathalg.engine.nodes import node_sums
-from pathalg.engine.run import TracedRun
+from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding
 from pathalg.model.nodes import REST, Item, Node, Position, Step, node_of, word
 from pathalg.paths.positions import UNRESOLVED, Resolution
@@ -38,7 +38,7 @@ def _item(node: Node, port: str | None) -> Item:
 class Inside:
     """The sums through every head, MLP and source, and through those units that are large or `wanted`."""
 
-    def __init__(self, run: TracedRun, resolution: Resolution, wanted: Collection[str]) -> None:
+    def __init__(self, run: Run, resolution: Resolution, wanted: Collection[str]) -> None:
         self.run, self.wanted = run, wanted
         self.nodes: dict[str, list[Through]] = defaultdict(list)  # by the name of a head, MLP, source or unit
         self.units: dict[str, list[Through]] = defaultdict(list)  # by the name of an MLP or dictionary

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.follow import path_values
-from pathalg.engine.run import TracedRun, standard_error
+from pathalg.engine.run import Run, standard_error
 from pathalg.model.graph import Graph
 from pathalg.model.nodes import Item, Path, Position
 from pathalg.paths.positions import Resolution, template
@@ -32,7 +32,7 @@ class Valued:
     by_row: list[float] | None
 
 
-def placed(run: TracedRun, graph: Graph, paths: Sequence[Path], resolution: Resolution, inside: Inside) -> list[Valued]:
+def placed(run: Run, graph: Graph, paths: Sequence[Path], resolution: Resolution, inside: Inside) -> list[Valued]:
     """The paths at the positions where they carry something, largest magnitude first."""
     read = dict.fromkeys(
         resolution.labels(template(example))[prediction.slot]
