@@ -20,13 +20,13 @@ from pathalg.analyses.orders import Orders
 from pathalg.analyses.scores import Scores
 from pathalg.api.circuit import Circuit
 from pathalg.cli.main import app
+from pathalg.model.nodes import Path as ModelPath
 from pathalg.rendering.page.document import Page
 from pathalg.results import explanation, figures, ranking, readings
 from pathalg.results.table import Result
-from pathalg.symbolic import path
 
 CLASSES = [
-    *(pa.Model, pa.PathSet, path.Path, pa.Run, explanation.Explanation, explanation.Group, explanation.Route),
+    *(pa.Model, pa.PathSet, ModelPath, pa.Run, explanation.Explanation, explanation.Group, explanation.Route),
     *(readings.Nodes, ranking.Ranking, ranking.Ranked, figures.Sum, figures.Patch, figures.Sweep, readings.Decoded),
     *(readings.Comparison, Circuit, figures.Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads),
     *(Composition, Scores, Orders, Attention, Page),

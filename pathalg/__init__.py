@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from pathalg.analyses.expand import expand as expand
     from pathalg.api.circuit import circuit as circuit
     from pathalg.api.circuit import edges as edges
     from pathalg.api.paths import compare as compare
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from pathalg.api.paths import nodes as nodes
     from pathalg.api.paths import patch as patch
     from pathalg.api.paths import rank as rank
-    from pathalg.api.pathset import PathSet as PathSet
-    from pathalg.api.pathset import expand as expand
     from pathalg.api.pictures import render as render
     from pathalg.api.pictures import report as report
     from pathalg.api.weights import attention as attention
@@ -43,12 +42,14 @@ if TYPE_CHECKING:
     from pathalg.errors import PathalgWarning as PathalgWarning
     from pathalg.loading.load import load as load
     from pathalg.loading.model import Model as Model
+    from pathalg.paths.selection import PathSet as PathSet
     from pathalg.results.ranking import Ranking as Ranking
 
 _NAMES = {
     "loading.load": "load",
     "loading.model": "Model",
-    "api.pathset": "expand PathSet",
+    "analyses.expand": "expand",
+    "paths.selection": "PathSet",
     "engine.tracing": "trace",
     "engine.run": "Run",
     "api.paths": "explain nodes rank evaluate patch decode compare",

@@ -2,9 +2,12 @@
 
 import codecs
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+
+WIDTH = 80  # of printed tables and headings
 
 MAX_TOKENS_SHOWN = 200
 BYTE = re.compile(r"\\x([89a-f][0-9a-f])|^<0x([89A-F][0-9A-F])>$")  # how a token spells part of a character
@@ -100,3 +103,9 @@ def counted(count: int, noun: str) -> str:
 def number(value: float, sign: str = "+") -> str:
     """Four decimals, or three figures where those would show too little."""
     return f"{value:{sign}.4f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:{sign}.2e}"
+
+
+def wrapped(lines: Sequence[str]) -> str:
+    """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
+    folded = (textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    return "\n".join(folded).replace("\xa0", " ")

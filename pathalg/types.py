@@ -59,3 +59,4 @@ Groups: TypeAlias = Mapping[str, str | Sequence[str]]
 Names: TypeAlias = Groups | HeadScores
 Dtype: TypeAlias = str | TorchDtype
 Device: TypeAlias = str | TorchDevice
+Record: TypeAlias = dict[str, Any]  # one row of a table, or one object of JSON

@@ -12,7 +12,7 @@ from pathalg.engine.replacements import Replacement
 from pathalg.interventions import circuits
 from pathalg.interventions.patch import conduct, keeping_edges
 from pathalg.paths.circuit_file import read_circuit
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_refining_needs_a_baseline():
         pa.circuit(pa.trace(tiny.model("gpt2"), tiny.IDS, 3), refine=True)
 
 
-def checked_run(name="gpt2", target=3, versus=4, baseline=(5, 2, 7)):
+def traced(name="gpt2", target=3, versus=4, baseline=(5, 2, 7)):
     return pa.trace(tiny.model(name), [5, 9, 3], target, versus, list(baseline), measure="logit")
 
 
@@ -54,11 +54,11 @@ def kept_share(run, paths):
 
 @pytest.mark.filterwarnings("ignore:.*is empty")
 def test_refining_keeps_the_more_faithful_circuit_and_says_which():
-    run, winners = checked_run("gemma2/narrow"), set()
+    run, winners = traced("gemma2/narrow"), set()
     table, plain = circuits.score_edges(run)
     both = plain, circuits.refined(run, table, plain)
     for count in range(4, 30, 3):
-        sets = [Selection(table.graph, table.automaton(table.highest(s.abs(), count)), "") for s in both]
+        sets = [PathSet(table.graph, table.automaton(table.highest(s.abs(), count)), "") for s in both]
         shares = [kept_share(run, paths) for paths in sets]
         winner = int(bool(sets[1]) and abs(1 - shares[1]) < abs(1 - shares[0]) - 1e-12)
         circuit = pa.circuit(run, edges=count, refine=True)
@@ -80,14 +80,14 @@ def test_a_refined_curve_is_no_further_from_one(cli):
 def test_the_default_circuit_is_never_empty(monkeypatch):
     monkeypatch.setattr(circuits, "DEFAULT_EDGES", 1)
     with pytest.warns(pa.PathalgWarning, match="the circuit is empty"):
-        pa.circuit(checked_run(), edges=1)
-    assert pa.circuit(checked_run()).count() > 0
+        pa.circuit(traced(), edges=1)
+    assert pa.circuit(traced()).count() > 0
 
 
 @pytest.mark.parametrize("baseline", [(5, 2, 7), (5, 7)])
 @pytest.mark.parametrize("name", ["gemma2/narrow", "olmo2/narrow"])
 def test_faithfulness_is_that_of_the_same_paths_with_a_norm_after_the_branch(name, baseline):
-    run = checked_run(name, baseline=baseline)
+    run = traced(name, baseline=baseline)
     circuit = pa.circuit(run, edges=25)
     assert circuit.faithfulness() == pytest.approx(kept_share(run, circuit), abs=1e-9)
 
@@ -95,7 +95,7 @@ def test_faithfulness_is_that_of_the_same_paths_with_a_norm_after_the_branch(nam
 @pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize("baseline", [(5, 2, 7), (5, 7)])
 def test_a_saved_circuit_of_paths_comes_back_as_it_was(baseline, tmp_path):
-    run, file = checked_run(baseline=baseline), tmp_path / "circuit.json"
+    run, file = traced(baseline=baseline), tmp_path / "circuit.json"
     circuit = pa.circuit(run, paths=20)
     circuit.save(file)
     assert set(run.select(file)) == {row.path for row in pa.rank(run, top=20)}
@@ -130,7 +130,7 @@ def test_what_is_refused_of_our_own_field(change, message, tmp_path):
 @pytest.mark.parametrize(("target", "versus"), [(3, 4), (4, 3)])
 def test_cpr_is_what_mib_finds_in_the_saved_file_whatever_the_sign(target, versus, tmp_path):
     """MIB takes the edges with the highest saved scores, and divides by the change from the baseline."""
-    run, file = checked_run(target=target, versus=versus), tmp_path / "circuit.json"
+    run, file = traced(target=target, versus=versus), tmp_path / "circuit.json"
     circuit = pa.circuit(run)
     circuit.save(file)
     saved, heights = json.loads(file.read_text()), []
@@ -167,13 +167,13 @@ def test_a_patch_of_a_bare_mlp_gives_the_effect_of_swapping_its_output_too(resto
     with module.register_forward_hook(lambda *_: kept[0]):
         swapped = tiny.logits("gpt2", own)
     change = (swapped - tiny.logits("gpt2", own))[-1]
-    patch = pa.patch(checked_run(baseline=ids[1]), "m0", restore=restore)
+    patch = pa.patch(traced(baseline=ids[1]), "m0", restore=restore)
     assert (patch.effect, patch.through) == pytest.approx((0, float(change[3] - change[4])), abs=1e-4)
     assert "Patching its whole output is 'through m0'" in " ".join(str(patch).split())
 
 
 def test_only_a_bare_step_has_the_figure_through_it():
-    run = checked_run()
+    run = traced()
     for word in ("0.1", "0.0,1.1:k", "1._@-1"):
         assert pa.patch(run, word).through == pytest.approx(pa.patch(run, f"through {word}").effect)
     assert [pa.patch(run, text).through for text in ("tok", "... 0.1", "through 0.1", "head*")] == [None] * 4

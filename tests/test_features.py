@@ -48,12 +48,12 @@ def loaded(name, *saes):
     return pa.load(tiny.model(name), features=[sae.folder for sae in saes])
 
 
-def checked_run(model, rows=ROWS[:1], **options):
+def traced(model, rows=ROWS[:1], **options):
     return pa.trace(model, [p for p, _ in rows], 3, 4, [b for _, b in rows], **options)
 
 
 def oracle_of(name, ids=IDS, other=OTHER):
-    return SplitOracle(tiny.oracle(name), hooks.slots(checked_run(tiny.model(name), [(ids, other)]), ids, other), 3, 4)
+    return SplitOracle(tiny.oracle(name), hooks.slots(traced(tiny.model(name), [(ids, other)]), ids, other), 3, 4)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def oracle_of(name, ids=IDS, other=OTHER):
 )
 def test_rankings_nodes_and_the_rest_equal_the_oracle(case, other, tmp_path):
     name, sae = made(tmp_path, case)
-    run, values = checked_run(loaded(name, sae), [(IDS, other)]), oracle_of(name, IDS, other).values([sae])
+    run, values = traced(loaded(name, sae), [(IDS, other)]), oracle_of(name, IDS, other).values([sae])
     assert sum(values.values()) == pytest.approx(run.output, abs=1e-6)
     f = f"f{sae.layer}"
     featured = {path: value for path, value in values.items() if f"{f}." in path and "rest" not in path}
@@ -89,7 +89,7 @@ def test_two_dictionaries_over_rows_that_fire_different_features(memory, tmp_pat
     assert len({tuple(stream.activations(o.last[:, -1]).any(0).tolist()) for o in oracles}) > 1
     rows = [oracle.values([stream, across]) for oracle in oracles]
     means = {path: sum(row[path] for row in rows) / 2 for path in rows[0]}
-    run = checked_run(loaded("gpt2", stream, across), ROWS[:2], memory=memory)
+    run = traced(loaded("gpt2", stream, across), ROWS[:2], memory=memory)
     both = {path: value for path, value in means.items() if "f0." in path and "rest" not in path}
     for prove in (False, True):
         assert_top(pa.rank(run, top=20, split="features", prove=prove), means, 20)
@@ -106,8 +106,8 @@ def test_two_dictionaries_over_rows_that_fire_different_features(memory, tmp_pat
 )
 def test_a_pattern_that_names_no_feature_is_untouched_by_a_dictionary(case, tmp_path):
     (name, sae), rows = made(tmp_path, case), [*ROWS[1:], (IDS, SHORT)]
-    model, plain = loaded(name, sae), checked_run(tiny.model(name), rows)
-    run = checked_run(model, rows)
+    model, plain = loaded(name, sae), traced(tiny.model(name), rows)
+    run = traced(model, rows)
     for pattern in ("tok m0 1.1:v", "... 0._@-1 ... _ avoiding m1", "through 1.0:q", "tok _ _ order 1"):
         split = pa.expand(model, pattern, rule="contrast", split="features")
         assert [pa.evaluate(run, p) for p in (pattern, split)] == pytest.approx([pa.evaluate(plain, pattern)] * 2)
@@ -136,7 +136,7 @@ def with_added(model, sae, ids, vector):
 @every_case
 def test_patching_a_feature_adds_the_change_in_its_activation_times_its_decoder(case, tmp_path):
     name, sae = made(tmp_path, case, 12)
-    run, model, (given, _) = checked_run(loaded(name, sae)), hooks.double(name), oracle_of(name).seen(sae)
+    run, model, (given, _) = traced(loaded(name, sae)), hooks.double(name), oracle_of(name).seen(sae)
     f = sae.coefficients(given)
     i = int((f[0] - f[1])[-1].abs().argmax())
     pattern, (own, other) = f"through f{sae.layer}.{i}", f[..., i, None] * sae.w["W_dec"][i]
@@ -157,19 +157,19 @@ def test_patching_a_feature_of_an_unequal_pair_equals_a_hook(case, tmp_path):
     name, sae = made(tmp_path, case, 12)
     own, other = sae.coefficients(oracle_of(name, IDS, SHORT).seen(sae)[0])
     i = int((own - other).abs().sum(0).argmax())
-    patch = pa.patch(checked_run(loaded(name, sae), [(IDS, SHORT)]), f"through f{sae.layer}.{i}")
+    patch = pa.patch(traced(loaded(name, sae), [(IDS, SHORT)]), f"through f{sae.layer}.{i}")
     assert patch.patched == with_added(hooks.double(name), sae, IDS, (other - own)[:, i, None] * sae.w["W_dec"][i])
 
 
 def test_a_feature_that_never_fires_carries_nothing(tmp_path):
-    run = checked_run(loaded("gpt2", Sae(write_sae(tmp_path, 1, "transcoder", 24, 9, 0, bias=-99))))
+    run = traced(loaded("gpt2", Sae(write_sae(tmp_path, 1, "transcoder", 24, 9, 0, bias=-99))))
     assert (pa.evaluate(run, "through f1._"), pa.patch(run, "through f1.4").effect) == pytest.approx((0, 0), abs=1e-12)
     assert pa.evaluate(run, "through f1.rest") == pytest.approx(through(oracle_of("gpt2").values(), "m1"), abs=1e-7)
 
 
 def test_through_a_feature_is_its_change_times_what_the_output_reads_of_its_decoder(tmp_path):
     sae = Sae(write_sae(tmp_path, 1, "resid_post", 24, 12, 0))
-    oracle, run = oracle_of("gpt2"), checked_run(loaded("gpt2", sae))
+    oracle, run = oracle_of("gpt2"), traced(loaded("gpt2", sae))
     own, other = sae.activations(oracle.last)
     expected = [oracle.read((own - other)[:, i, None] * row) for i, row in enumerate(sae.w["W_dec"])]
     assert [pa.evaluate(run, f"through f1.{i}") for i in range(12)] == pytest.approx(expected, abs=1e-9)
@@ -185,7 +185,7 @@ def test_the_reported_error_is_that_of_the_reconstruction(case, tmp_path):
     given, wanted = (x[:, 1:] for x in oracle_of(name).seen(sae))
     error = (sae.reconstruction(given) - sae.centre(wanted)).square().sum(-1) / sae.centre(wanted).square().sum(-1)
     with pytest.warns(pa.PathalgWarning, match=f"f{sae.layer} .* reconstruction error of {error.mean():.0%}"):
-        (fit,) = pa.nodes(checked_run(loaded(name, sae))).to_dict()["dictionaries"]
+        (fit,) = pa.nodes(traced(loaded(name, sae))).to_dict()["dictionaries"]
     assert fit["error"] == pytest.approx(float(error.mean()))
     assert fit["firing"] == pytest.approx(float((sae.activations(given) != 0).sum(-1).double().mean()))
 
@@ -197,7 +197,7 @@ def test_a_perfect_dictionary_has_no_error_no_rest_and_no_warning(tmp_path):
     save_file(tensors, write_sae(tmp_path, 1, "resid_pre", 24, 48, 0) / "sae_weights.safetensors")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        run = checked_run(loaded("gpt2", Sae(tmp_path)))
+        run = traced(loaded("gpt2", Sae(tmp_path)))
     (fit,) = pa.nodes(run).to_dict()["dictionaries"]
     assert (fit["error"], fit["rest"]) == pytest.approx((0, 0), abs=1e-9)
 
@@ -205,7 +205,7 @@ def test_a_perfect_dictionary_has_no_error_no_rest_and_no_warning(tmp_path):
 def test_the_commands_take_features(cli, tmp_path):
     name, sae = made(tmp_path, "centred")
     tiny.oracle(name).save_pretrained(tmp_path / "m")
-    values, run = oracle_of(name).values([sae]), checked_run(loaded(name, sae))
+    values, run = oracle_of(name).values([sae]), traced(loaded(name, sae))
     question = ["--features", "f1", "--ids", "5,9,3,7", "--baseline-ids", "5,2,3,8", "--target-id", 3, "--versus-id", 4]
 
     def printed(*arguments):

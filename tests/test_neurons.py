@@ -21,13 +21,13 @@ FAMILIES = [name for name in tiny.CONFIGS if "/" not in name]
 RULES = ["frozen", "gate", "contrast"]
 
 
-def checked_run(name, rows=ROWS[:1], **options):
+def traced(name, rows=ROWS[:1], **options):
     return pa.trace(tiny.model(name), [p for p, _ in rows], 3, 4, [b for _, b in rows], **options)
 
 
 @cache
 def enumerated(name, layers, ids=tuple(IDS), other=tuple(OTHER)):
-    slots = hooks.slots(checked_run(name, [(list(ids), list(other))]), ids, other)
+    slots = hooks.slots(traced(name, [(list(ids), list(other))]), ids, other)
     return SplitOracle(tiny.oracle(name), slots, 3, 4).values(neurons=dict.fromkeys(layers, 20))
 
 
@@ -36,7 +36,7 @@ def enumerated(name, layers, ids=tuple(IDS), other=tuple(OTHER)):
     [("gpt2", 0, SHORT), ("gpt_neox", 1, OTHER), ("gemma2/narrow", 0, SHORT), ("olmo2/narrow", 1, OTHER)],
 )
 def test_a_split_ranking_and_its_nodes_equal_the_oracle(name, layer, other):
-    run, values = checked_run(name, [(IDS, other)]), enumerated(name, (layer,), other=tuple(other))
+    run, values = traced(name, [(IDS, other)]), enumerated(name, (layer,), other=tuple(other))
     inside = {path: value for path, value in values.items() if f"m{layer}." in path}
     for prove in (False, True):
         assert_top(pa.rank(run, top=15, split=f"m{layer}", prove=prove), values, 15)
@@ -55,7 +55,7 @@ def test_a_split_ranking_and_its_nodes_equal_the_oracle(name, layer, other):
 def test_a_split_ranking_over_rows_is_that_of_the_oracles_means(prove, memory):
     rows = [enumerated("gpt2", (1,), tuple(p), tuple(b)) for p, b in ROWS]
     means = {path: sum(row[path] for row in rows) / 3 for path in rows[0] if "m1." in path}
-    run = checked_run("gpt2", ROWS, memory=memory)
+    run = traced("gpt2", ROWS, memory=memory)
     assert (len(run.executor.shares()) > 1) == (memory < 1)
     assert_top(pa.rank(run, "through m1._", 12, prove=prove), means, 12)
 
@@ -63,7 +63,7 @@ def test_a_split_ranking_over_rows_is_that_of_the_oracles_means(prove, memory):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", ["gpt2", "gemma2/narrow"])
 def test_a_ranking_with_positions_is_the_top_of_each_placed_paths_own_sum(name, rule):
-    run = checked_run(name, [([5, 9], [2, 3])], rule=rule)
+    run = traced(name, [([5, 9], [2, 3])], rule=rule)
     start, port = ("" if rule == "frozen" else "tok@{0} "), ":v" * (rule == "contrast")
     paths = [f"{start}m0.{i}@{{0}} 1.{h}{port}@1".format(at) for i in range(3, 9) for h in (0, 1) for at in (0, 1)]
     values = {path: pa.evaluate(run, path) for path in paths}
@@ -75,7 +75,7 @@ def test_a_ranking_with_positions_is_the_top_of_each_placed_paths_own_sum(name, 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_mlp_is_the_union_of_its_neurons_in_every_family(name, rule):
-    run, model = checked_run(name, rule=rule), tiny.model(name)
+    run, model = traced(name, rule=rule), tiny.model(name)
     whole = pa.evaluate(run, "through m0")
     found = {node["node"]: node["value"] for node in pa.nodes(run, split="mlp").nodes}
     assert sum(v for node, v in found.items() if node.startswith("m0.")) == pytest.approx(whole, abs=1e-9)
@@ -98,7 +98,7 @@ def test_under_frozen_a_neuron_is_its_activation_times_its_output_weights():
     direction = (direction - direction.mean()) * scale
     values = hooks.entering(model, IDS, down)[-1] * (down.weight @ direction)
     expected = {f"m1.{i}": float(v) for i, v in enumerate(values)} | {"m1.bias": float(down.bias @ direction)}
-    run = checked_run("gpt2", rule="frozen")
+    run = traced("gpt2", rule="frozen")
     assert pa.evaluate(run, "m1._", by="source").groups == pytest.approx(expected, abs=1e-9)
     assert pa.evaluate(run, "m1.bias") == pytest.approx(expected["m1.bias"], abs=1e-9)
     assert_top(pa.rank(run, "m1", 21, split="m1", prove=True), expected, 21)
@@ -116,7 +116,7 @@ def with_neuron(model, ids, layer, neuron, values):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_patching_a_neuron_equals_a_hook(name):
-    model, run = hooks.double(name), checked_run(name, ROWS)
+    model, run = hooks.double(name), traced(name, ROWS)
     down, embed = hooks.writer(model, 0), model.get_input_embeddings()
     own, others = (torch.stack([hooks.entering(model, row[side], down)[:, 7] for row in ROWS]) for side in (0, 1))
 
@@ -137,7 +137,7 @@ def test_patching_a_neuron_equals_a_hook(name):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_patching_a_neuron_of_an_unequal_pair_takes_the_baselines_activations_slot_by_slot(name):
-    model, run = hooks.double(name), checked_run(name, [(IDS, SHORT)])
+    model, run = hooks.double(name), traced(name, [(IDS, SHORT)])
     others = hooks.entering(model, SHORT, hooks.writer(model, 0))[[0, 1, 1, 2], 7]
     assert pa.patch(run, "through m0.7").patched == pytest.approx(with_neuron(model, IDS, 0, 7, others), abs=1e-5)
     zeroed = pa.patch(run, "through m0.7", replacement="zero").patched
@@ -156,7 +156,7 @@ def test_only_one_neuron_can_be_looked_at(unit):
 
 
 def test_each_neuron_and_a_checked_ranking_equal_hooks():
-    model, run = hooks.double("gemma2/narrow"), checked_run("gemma2/narrow")
+    model, run = hooks.double("gemma2/narrow"), traced("gemma2/narrow")
     own, others = (hooks.entering(model, ids, hooks.writer(model, 1)) for ids in (IDS, OTHER))
     expected = {f"m1.{i}": with_neuron(model, IDS, 1, i, others[:, i]) for i in range(20)}
     swept = pa.patch(run, "through {}", each="m1._")
@@ -169,14 +169,14 @@ def test_each_neuron_and_a_checked_ranking_equal_hooks():
 
 @pytest.mark.parametrize("rule", RULES)
 def test_decoding_a_neuron_gives_its_share_of_each_centred_logit(rule):
-    for token in pa.decode(checked_run("gpt2", rule=rule), "through m0.7", 2).raises:
+    for token in pa.decode(traced("gpt2", rule=rule), "through m0.7", 2).raises:
         run = pa.trace(tiny.model("gpt2"), IDS, token["id"], baseline=OTHER, rule=rule, measure="centred")
         assert token["value"] == pytest.approx(pa.evaluate(run, "through m0.7"), abs=1e-9)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_saved_split_ranking_is_drawn_as_it_was(rule, tmp_path):
-    ranking = pa.rank(checked_run("gpt2", rule=rule), "through mlp", 30, split="mlp", positions=True)
+    ranking = pa.rank(traced("gpt2", rule=rule), "through mlp", 30, split="mlp", positions=True)
     ranking.save(tmp_path / "a.json")
     assert pa.render(tmp_path / "a.json").source == pa.render(ranking).source
 
@@ -233,7 +233,7 @@ def test_the_commands_take_neurons(cli, tmp_path):
     assert printed("expand", "m", "--split", "m1", "--rule", "contrast")["count"] == len(values)
     explained = printed("explain", "m", *question, "--split", "mlp")
     for route in explained["routes"]:
-        assert route["value"] == pytest.approx(pa.evaluate(checked_run("gpt2"), route["pattern"]), abs=1e-4)
+        assert route["value"] == pytest.approx(pa.evaluate(traced("gpt2"), route["pattern"]), abs=1e-4)
     assert printed("neuron", "m", "m1.7", "--ids", "5,9")["name"] == "m1.7"
     assert cli("report", "m", "through m1", *question, "--split", "m1", "-o", "a.html")[0] == 0
     assert (

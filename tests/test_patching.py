@@ -53,7 +53,7 @@ def unrolled(model, inside):
 
 
 @cache
-def checked_run(name):
+def traced(name):
     return pa.trace(tiny.model(name), IDS, 3, 4, OTHER)
 
 
@@ -62,7 +62,7 @@ def checked_run(name):
 @given(slow.patterns("contrast", positions=len(IDS)), st.booleans())
 def test_a_patch_equals_the_unrolled_tree(name, pattern, restore):
     logits = unrolled(tiny.model(name), lambda path: slow.matches(pattern, path) != restore)
-    assert pa.patch(checked_run(name), pattern, restore=restore).patched == pytest.approx(
+    assert pa.patch(traced(name), pattern, restore=restore).patched == pytest.approx(
         float(logits[3] - logits[4]), abs=1e-9
     )
 
@@ -70,7 +70,7 @@ def test_a_patch_equals_the_unrolled_tree(name, pattern, restore):
 @pytest.mark.parametrize("pattern", ["... 0.1:v@1 ... 1._:k ...", "through 1.0:q avoiding m0@1", "tok@1 ... order 1"])
 def test_ports_and_positions_in_a_model_with_shared_keys(pattern):
     logits = unrolled(tiny.model("qwen3/narrow"), lambda path: slow.matches(pattern, path))
-    result = pa.patch(checked_run("qwen3/narrow"), pattern)
+    result = pa.patch(traced("qwen3/narrow"), pattern)
     assert abs(result.effect) > 1e-4
     assert result.patched == pytest.approx(float(logits[3] - logits[4]), abs=1e-9)
 
@@ -132,28 +132,26 @@ def test_the_divergence_takes_no_account_of_a_versus():
 def test_a_frozen_path_is_patched_from_all_that_leads_into_it():
     ranking = pa.rank(pa.trace(tiny.model("gpt2"), IDS, 3, 4, OTHER, rule="frozen"), top=100, check=True)
     rows = {str(row.path): row for row in ranking}
-    assert rows["m0 1.1"].patch_effect == pytest.approx(pa.patch(checked_run("gpt2"), "... m0 1.1:v").effect)
-    assert rows["tok 0.0"].restore_effect == pytest.approx(
-        pa.patch(checked_run("gpt2"), "tok 0.0:v", restore=True).effect
-    )
+    assert rows["m0 1.1"].patch_effect == pytest.approx(pa.patch(traced("gpt2"), "... m0 1.1:v").effect)
+    assert rows["tok 0.0"].restore_effect == pytest.approx(pa.patch(traced("gpt2"), "tok 0.0:v", restore=True).effect)
     assert rows["bU"].patch_effect is None
 
 
 def test_a_frozen_path_means_the_same_to_a_sum_and_a_patch():
     for row in pa.rank(pa.trace(tiny.model("gpt2"), IDS, 3), "tok,m0 0._? 1._"):
-        assert pa.evaluate(checked_run("gpt2"), row) == pa.patch(checked_run("gpt2"), row.path).contrast
+        assert pa.evaluate(traced("gpt2"), row) == pa.patch(traced("gpt2"), row.path).contrast
 
 
 def test_a_mean_of_one_baseline_is_warned_of():
     with pytest.warns(pa.PathalgWarning, match="its own mean"):
-        pa.patch(checked_run("gpt2"), "through 0.0", replacement="mean")
+        pa.patch(traced("gpt2"), "through 0.0", replacement="mean")
 
 
 def test_a_sweep_is_one_patch_for_each_sender():
-    sweep = pa.patch(checked_run("gpt2"), "... {} 1._:q ...", each="_")
+    sweep = pa.patch(traced("gpt2"), "... {} 1._:q ...", each="_")
     assert list(sweep.patches) == ["0.0", "0.1", "m0"]
     for sender, result in sweep.patches.items():
-        assert result.effect == pytest.approx(pa.patch(checked_run("gpt2"), f"... {sender} 1._:q ...").effect)
+        assert result.effect == pytest.approx(pa.patch(traced("gpt2"), f"... {sender} 1._:q ...").effect)
 
 
 def test_patching_needs_a_baseline():
@@ -183,7 +181,7 @@ def test_an_edges_score_is_the_sum_of_the_paths_over_it(name, rule):
 @pytest.mark.parametrize("count", [8, 15, 30])
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3/narrow", "gemma2/narrow", "olmo2/narrow"])
 def test_a_circuit_is_its_largest_edges_without_dead_ends(name, count):
-    run, values = checked_run(name), slow.values(tiny.model(name), checked_run(name))
+    run, values = traced(name), slow.values(tiny.model(name), traced(name))
     ordered = sorted(pa.edges(run).edges(keys=True, data="score"), key=lambda edge: -abs(edge[3]))
     top = {(a, (b, port)) for a, b, port, _ in ordered[:count]}
     inside = [path for path in values if top.issuperset(hops(path))]
@@ -199,7 +197,7 @@ def test_a_circuit_is_its_largest_edges_without_dead_ends(name, count):
 
 
 def test_a_circuit_of_paths_and_its_export(tmp_path):
-    run = checked_run("gpt2")
+    run = traced("gpt2")
     circuit, top = pa.circuit(run, paths=4), [row.path for row in pa.rank(run, top=4)]
     assert set(circuit) == set(top)
     circuit.save(tmp_path / "graph.json")
@@ -214,15 +212,15 @@ def test_a_circuit_of_paths_and_its_export(tmp_path):
 
 def test_faithfulness_is_by_real_patching_on_the_run_given():
     other = pa.trace(tiny.model("gpt2"), [1, 2, 4], 3, 4, [6, 2, 5])
-    curve = pa.circuit(checked_run("gpt2")).curve(other)
-    half = pa.patch(other, pa.circuit(checked_run("gpt2"), edges=23), restore=True)
-    assert pa.circuit(checked_run("gpt2"), edges=23).faithfulness(other) == pytest.approx(half.effect / other.output)
+    curve = pa.circuit(traced("gpt2")).curve(other)
+    half = pa.patch(other, pa.circuit(traced("gpt2"), edges=23), restore=True)
+    assert pa.circuit(traced("gpt2"), edges=23).faithfulness(other) == pytest.approx(half.effect / other.output)
     heights = [point.faithfulness for point in curve.points]
     assert (heights[0], heights[-2], heights[-1]) == pytest.approx((0, half.effect / other.output, 1))
 
 
 def test_cpr_takes_edges_by_signed_score_and_cmd_by_magnitude():
-    run, values = checked_run("gpt2"), slow.values(tiny.model("gpt2"), checked_run("gpt2"))
+    run, values = traced("gpt2"), slow.values(tiny.model("gpt2"), traced("gpt2"))
     sign, curve = 1 if run.output > 0 else -1, pa.circuit(run).curve()
     edges = [((a, (b, port)), score) for a, b, port, score in pa.edges(run).edges(keys=True, data="score")]
     shares = torch.tensor([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1], dtype=torch.float64)
@@ -240,12 +238,12 @@ def test_cpr_takes_edges_by_signed_score_and_cmd_by_magnitude():
 
 def test_the_distance_counts_a_circuit_that_overshoots():
     heights = {0.0: 0.0, 0.5: 2.0, 1.0: 1.0}
-    curve = replace(pa.circuit(checked_run("gpt2")).curve(), points=[Point(x, 0, f, f, f) for x, f in heights.items()])
+    curve = replace(pa.circuit(traced("gpt2")).curve(), points=[Point(x, 0, f, f, f) for x, f in heights.items()])
     assert (curve.cpr, curve.cmd, curve.to_dict()["random_cmd"]) == (1.25, 0.75, 0.75)
 
 
 def test_a_sweep_names_its_set_by_a_pattern():
-    run = checked_run("gpt2")
+    run = traced("gpt2")
     route = pa.explain(run, names={"a": "0.0"}).routes[0]
     given = {
         "through 1.0": pa.expand(tiny.model("gpt2"), "through 1.0"),

@@ -12,7 +12,7 @@ GPT2, OTHERS = reference("gpt2.json"), reference("other-models.json")
 pytestmark = pytest.mark.xdist_group("hub")
 
 
-def checked_run(model, question, **options):
+def traced(model, question, **options):
     fields = {key: question[key] for key in ("prompt", "baseline", "target", "versus", "bos") if key in question}
     return pa.trace(hub_model(model), **fields | options)
 
@@ -20,7 +20,7 @@ def checked_run(model, question, **options):
 @pytest.mark.parametrize("rule", ["contrast", "frozen"])
 @pytest.mark.parametrize("prove", [False, True])
 def test_gpt2s_largest_paths(rule, prove):
-    ranking = pa.rank(checked_run("gpt2", GPT2[rule]), prove=prove)
+    ranking = pa.rank(traced("gpt2", GPT2[rule]), prove=prove)
     assert [row.path for row in ranking] == [row["path"] for row in GPT2[rule]["paths"]]
     assert [row.value for row in ranking] == pytest.approx([row["value"] for row in GPT2[rule]["paths"]], abs=1e-3)
     assert ranking.total == pytest.approx(GPT2[rule]["total"], abs=1e-3)
@@ -28,13 +28,13 @@ def test_gpt2s_largest_paths(rule, prove):
 
 @pytest.mark.parametrize("rule", ["contrast", "frozen"])
 def test_gpt2s_sums(rule):
-    run = checked_run("gpt2", GPT2[rule])
+    run = traced("gpt2", GPT2[rule])
     assert {p: pa.evaluate(run, p) for p in GPT2[rule]["sums"]} == pytest.approx(GPT2[rule]["sums"], abs=1e-3)
 
 
 @pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
 def test_gpt2s_paths_add_up_to_transformers_own_logit(rule):
-    run = checked_run("gpt2", GPT2["contrast"], versus=None, rule=rule)
+    run = traced("gpt2", GPT2["contrast"], versus=None, rule=rule)
     oracle, tokenizer = (
         transformers.GPT2LMHeadModel.from_pretrained("gpt2"),
         transformers.AutoTokenizer.from_pretrained("gpt2"),
@@ -46,11 +46,11 @@ def test_gpt2s_paths_add_up_to_transformers_own_logit(rule):
 
 
 def test_gpt2s_patches():
-    run = checked_run("gpt2", GPT2["contrast"])
+    run = traced("gpt2", GPT2["contrast"])
     effects = [row.patch_effect for row in pa.rank(run, check=True)]
     assert effects == pytest.approx([row["patch_effect"] for row in GPT2["contrast"]["paths"]], abs=1e-3)
     rows, expected = GPT2["patching"]["rows"], GPT2["patching"]["patch_effects"]
-    run = checked_run("gpt2", {key: [row[key] for row in rows] for key in rows[0]})
+    run = traced("gpt2", {key: [row[key] for row in rows] for key in rows[0]})
     assert {pattern: pa.patch(run, pattern).effect for pattern in expected} == pytest.approx(expected, abs=1e-3)
     graph = pa.edges(run)
     assert graph.number_of_edges() == 32_491
@@ -90,11 +90,9 @@ def test_gpt2s_tokens():
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_families(name):
     expected = OTHERS[name]
-    assert pa.evaluate(checked_run(name, expected, rule="frozen")) == pytest.approx(
-        expected["logit_difference"], abs=1e-3
-    )
+    assert pa.evaluate(traced(name, expected, rule="frozen")) == pytest.approx(expected["logit_difference"], abs=1e-3)
     if "largest_paths" in expected:
-        ranking = pa.rank(checked_run(name, expected), top=5)
+        ranking = pa.rank(traced(name, expected), top=5)
         assert ranking.total == pytest.approx(expected["contrast_total"], abs=1e-3)
         assert {str(row.path): row.value for row in ranking} == pytest.approx(expected["largest_paths"], abs=1e-3)
 
@@ -126,5 +124,5 @@ def test_mkl_is_left_only_on_amd_processors_with_avx512(name, vectors, slow, mon
 @pytest.mark.parametrize("slow", [False, True])
 def test_either_processors_kernels_give_gpt2s_paths(slow, monkeypatch):
     monkeypatch.setattr("pathalg.layers.products._mkl_is_slow", lambda: slow)
-    values = [row.value for row in pa.rank(checked_run("gpt2", GPT2["contrast"]))]
+    values = [row.value for row in pa.rank(traced("gpt2", GPT2["contrast"]))]
     assert values == pytest.approx([row["value"] for row in GPT2["contrast"]["paths"]], abs=1e-3)

@@ -59,7 +59,7 @@ def random_pairs(seed, count=5):
     return pairs
 
 
-def checked_run(model, pairs, **options):
+def traced(model, pairs, **options):
     return pa.trace(model, [a for a, _ in pairs], 3, 4, [b for _, b in pairs], **options)
 
 
@@ -73,7 +73,7 @@ def column(rows, name):
 
 @pytest.mark.parametrize("case", [case for case in ALIGNED if case != "equal"])
 def test_the_alignment_is_shown(case):
-    run = checked_run(tiny.model("gpt2"), [pair(case)])
+    run = traced(tiny.model("gpt2"), [pair(case)])
     shown = pa.evaluate(run, by="source").to_dict()
     assert list(shown["alignment"].values()) == [[at for _, at in each] for each in slots(case)]
     assert shown["pos"] == pytest.approx(shown["groups"]["pos"])
@@ -85,7 +85,7 @@ def test_the_alignment_is_shown(case):
 def test_paths_add_up_and_patching_all_gives_the_baseline(name):
     pairs = [*map(pair, ALIGNED), *random_pairs(name)]
     clean, other = (differences(name, side) for side in zip(*pairs, strict=True))
-    run = checked_run(tiny.model(name), pairs)
+    run = traced(tiny.model(name), pairs)
     assert column(pa.evaluate(run, by="row").by_row, "value") == pytest.approx((clean - other).tolist(), abs=1e-4)
     for everything in ("...", pa.circuit(run, edges=10**6)):
         assert column(pa.patch(run, everything).by_row, "patched") == pytest.approx(other.tolist(), abs=1e-4)
@@ -98,7 +98,7 @@ def test_paths_add_up_and_patching_all_gives_the_baseline(name):
 def test_rows_together_equal_each_alone(name, memory):
     model = tiny.load_lens(positional_embedding_type=name) if name == "shortformer" else tiny.model(name)
     pairs = [pair("equal"), pair("start"), *random_pairs(name, 1)]
-    together, alone = checked_run(model, pairs, memory=memory), [checked_run(model, [each]) for each in pairs]
+    together, alone = traced(model, pairs, memory=memory), [traced(model, [each]) for each in pairs]
     plain = [[pa.trace(model, ids, 3, 4).output for ids in each] for each in pairs]
     assert [pa.evaluate(run) for run in alone] == pytest.approx([a - b for a, b in plain], abs=1e-9)
     assert column(pa.patch(together).by_row, "patched") == pytest.approx([b for _, b in plain], abs=1e-9)
@@ -116,7 +116,7 @@ def enumerated(name):
     for case in cases:
         for path, value in Oracle(tiny.oracle(name), slots(case), 3, 4).values().items():
             means[path] += value / len(cases)
-    return checked_run(tiny.model(name), list(map(pair, cases))), dict(means)
+    return traced(tiny.model(name), list(map(pair, cases))), dict(means)
 
 
 def largest(values, k):
@@ -151,7 +151,7 @@ def test_a_paths_positions_add_up_to_the_oracles_value(name, positions):
 @pytest.mark.parametrize("name", [*(name for name in tiny.CONFIGS if name not in ENUMERATED), "shortformer"])
 def test_other_families_rank_an_unequal_pair_as_enumeration_does(name):
     model = tiny.load_lens(positional_embedding_type=name) if name == "shortformer" else tiny.model(name)
-    run = checked_run(model, [pair("two spans")])
+    run = traced(model, [pair("two spans")])
     values, ranking = slow.values(model, run), pa.rank(run, top=10, prove=True)
     assert [row.value for row in ranking] == pytest.approx(largest(values, 10), abs=1e-9)
     assert [row.value for row in ranking] == pytest.approx([values[row.path] for row in ranking], abs=1e-9)
@@ -206,7 +206,7 @@ def test_a_circuit_and_its_file_hold_the_same_paths(name, tmp_path):
 )
 def test_a_baseline_does_not_change_a_rule_that_has_no_use_for_it(name, case, rule):
     run, plain = (
-        checked_run(tiny.model(name), [pair(case)], rule=rule),
+        traced(tiny.model(name), [pair(case)], rule=rule),
         pa.trace(tiny.model(name), pair(case)[0], 3, 4, rule=rule),
     )
     ranking = pa.rank(run, top=8, check=True)
@@ -230,10 +230,10 @@ NAMED = {
 )
 def test_a_named_position_is_each_rows_own_numbers(pattern, word, name):
     model = tiny.model("gpt2")
-    run, named = checked_run(model, list(map(pair, NAMED))), pattern.format(f"{word}@{name}")
+    run, named = traced(model, list(map(pair, NAMED))), pattern.format(f"{word}@{name}")
     sums, patches = pa.evaluate(run, named, by="row").by_row, pa.patch(run, named).by_row
     for case, summed, patched in zip(NAMED, sums, patches, strict=True):
-        alone, words = checked_run(model, [pair(case)]), ",".join(f"{word}@{at}" for at in NAMED[case][name])
+        alone, words = traced(model, [pair(case)]), ",".join(f"{word}@{at}" for at in NAMED[case][name])
         if words or "avoiding" in pattern:
             numbered = pattern.format(words) if words else "..."
             expected = pa.evaluate(alone, numbered), pa.patch(alone, numbered).effect

@@ -19,8 +19,9 @@ from pathalg.model.examples import Tokens
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.questions.reader import single_prompt
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import quoted
+from pathalg.types import Record
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -47,7 +47,7 @@ def compare(
         | {"first_rank": places[0].get(path), "second_rank": places[1].get(path)}
         for path, a, b in sorted(zip(listed, *values, strict=True), key=lambda row: -max(map(abs, row[1:])))
     ]
-    return Comparison(rows, (rankings[0].total, rankings[1].total), sets[0].text, (first.question, second.question))
+    return Comparison(rows, (rankings[0].total, rankings[1].total), sets[0].pattern, (first.question, second.question))
 
 
 def _check_same_units(first: Run, second: Run, kind: str, layer: int) -> None:

@@ -15,8 +15,9 @@ from pathalg.loading.model import Model
 from pathalg.model.rules import PORTS
 from pathalg.model.shape import Shape
 from pathalg.progress import track
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import counted, number
+from pathalg.types import Record
 
 MAX_PAIRS = 5_000_000
 

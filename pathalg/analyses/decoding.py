@@ -23,9 +23,9 @@ from pathalg.model.graph import Graph
 from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, word
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import UNRESOLVED, Template, held
-from pathalg.paths.selection import Paths, Selection
+from pathalg.paths.selection import Paths, PathSet
 from pathalg.results.readings import Decoded
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 MAX_TOP = 10_000
 
@@ -63,7 +63,7 @@ def decode(run: Run, paths: Paths | None, top: object) -> Decoded:
         answers=answers,
         logits=logits,
         steps=steps,
-        pattern=chosen.text,
+        pattern=chosen.pattern,
         _inner=run.question,
     )
 
@@ -98,14 +98,14 @@ def _output_bias(batch: Batch) -> Tensor:
     return affine(network.unembed, normalise(network.norm, torch.zeros_like(batch.last[0, 0, :1])))[0]
 
 
-def _single_path(paths: Selection) -> tuple[Path, list[Where | None]] | None:
+def _single_path(paths: PathSet) -> tuple[Path, list[Where | None]] | None:
     """The set's one path, if it has just one that crosses the stream, and where the pattern puts each of its words."""
     if paths.count() != 1:
         return None
     (path,) = paths
     places: list[Where | None] = [None] * len(path.nodes)
     if paths.positions:
-        words = paths.pattern.words if paths.pattern is not None and not paths.pattern.has_clauses else ()
+        words = paths.parsed.words if paths.parsed is not None and not paths.parsed.has_clauses else ()
         places = [w.names[0].positions for w in words if len(w.names) == 1 and not w.optional and not w.repeats]
         if len(places) != len(words) or any(isinstance(at, tuple) and at[0] != at[1] for at in places):
             return None

@@ -11,8 +11,9 @@ from torch import Tensor
 from pathalg.errors import PathalgError
 from pathalg.facade import Facade
 from pathalg.isolation import plain_torch
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import number
+from pathalg.types import Record
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,7 +20,8 @@ from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
 from pathalg.results.roles import LOOKS, role_of
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
+from pathalg.types import Record
 
 SEQUENCES, PERIOD = 8, 50
 QUICK_PERIOD, LEAST_PERIOD = 16, 6

@@ -24,8 +24,9 @@ from pathalg.paths.names import check
 from pathalg.paths.notation import parse_word
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import as_typed, listed_tokens, quoted, unbroken
+from pathalg.types import Record
 
 WINDOW, WINDOWS_AT_ONCE = 128, 4  # tokens of a text file that are run as one sequence
 BEFORE, AFTER = 10, 3  # tokens of context

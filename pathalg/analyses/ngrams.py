@@ -22,8 +22,9 @@ from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
 from pathalg.questions.reader import Reader
 from pathalg.questions.tables.cells import plain
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import listed_tokens, quoted
+from pathalg.types import Record
 
 SHOWN = 5  # destinations and outputs in a row
 CHUNK = 2**24  # entries of a vocabulary-squared matrix held at once

@@ -24,7 +24,7 @@ def nodes(run: Run, paths: Paths | None, top: object, positions: object, split: 
     listed = NodeList(
         run.question, len(values), top, partial(_entry, values, run.graph.rule.name), columns, bool(chosen.graph.split)
     )
-    return Nodes(float(totals.mean()), chosen.text, listed)
+    return Nodes(float(totals.mean()), chosen.pattern, listed)
 
 
 def _entry(values: NodeValues, rule: str, i: int) -> tuple[str, Node, Position | None, float, float | None]:

@@ -24,8 +24,9 @@ from pathalg.loading.model import Model
 from pathalg.model.rules import FROZEN
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.text import counted, token_line
+from pathalg.types import Record
 
 MAX_WINDOW = 1024
 LEAST_CONTEXT = 20  # predictions, for an in-context learning score

@@ -23,12 +23,13 @@ from pathalg.paths.positions import UNRESOLVED
 from pathalg.paths.selection import select
 from pathalg.questions.reader import single_prompt
 from pathalg.questions.tables.cells import is_id
-from pathalg.results.table import Record, Result, Table
+from pathalg.results.table import Result, Table
 from pathalg.search.search import Found, Search
 from pathalg.search.sketch import PROBES, Sketch
 from pathalg.symbolic.printers import LATEX, TEXT
 from pathalg.symbolic.scores import FAMILIES, Side, below, extras, pair_term
 from pathalg.text import counted, number, quoted, token_line
+from pathalg.types import Record
 
 MAX_TOP = 2000
 # A pair of size θ has a side whose product with some probe of the other side is about this share of θ or more.

@@ -5,17 +5,17 @@ from __future__ import annotations
 import networkx as nx
 
 from pathalg import files
-from pathalg.api.pathset import PathSet
 from pathalg.arguments import flag, whole_number
 from pathalg.engine.run import Run, checked_run
 from pathalg.errors import PathalgError, warn
 from pathalg.interventions.circuits import MAX_EDGES, ScoredCircuit, ends, of_edges, of_paths, score_edges
 from pathalg.isolation import plain_torch
+from pathalg.paths.selection import PathSet
 from pathalg.results.figures import Faithfulness
-from pathalg.results.table import SCHEMA, Record, Table, as_csv, dumps
+from pathalg.results.table import SCHEMA, Table, as_csv, dumps
 from pathalg.search.ranking import MAX_TOP, rank
 from pathalg.text import counted, number
-from pathalg.types import File
+from pathalg.types import File, Record
 
 MAX_EDGES_SHOWN = 50
 
@@ -34,7 +34,7 @@ class Circuit(PathSet):
     """
 
     def __init__(self, scored: ScoredCircuit) -> None:
-        super().__init__(scored.paths)
+        super().__init__(scored.paths.graph, scored.paths.automaton, scored.paths.pattern)
         self._scored = scored
 
     @property

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pathalg.api.pathset import PathSet, expand
+from pathalg.analyses.expand import expand
 from pathalg.arguments import flag
-from pathalg.facade import inner
 from pathalg.isolation import plain_torch
 from pathalg.loading.model import Model
-from pathalg.paths.selection import Paths
+from pathalg.paths.selection import Paths, PathSet
 from pathalg.rendering.render import drawn, read_saved
 from pathalg.results.table import Result
 from pathalg.types import File, Names, Splits
@@ -49,9 +48,7 @@ def render(
         'Digraph'
     """
     subject: object = read_saved(expand(result) if isinstance(result, Model) else result)
-    if type(subject) is PathSet:
-        subject = inner(subject)
-    elif isinstance(subject, PathSet):
+    if isinstance(subject, PathSet) and type(subject) is not PathSet:
         from pathalg.api.circuit import Circuit, scored  # which needs torch
 
         assert isinstance(subject, Circuit)

@@ -31,7 +31,6 @@ from pathalg.cli.options import (
     switch,
 )
 from pathalg.errors import PathalgError
-from pathalg.facade import inner
 from pathalg.isolation import plain_torch
 from pathalg.paths.circuit_file import is_circuit_file
 from pathalg.results.table import SCHEMA, dumps
@@ -63,7 +62,7 @@ def expand(
         return
     from pathalg.symbolic.expansion import Expansion
 
-    written = Expansion(inner(paths), limit)
+    written = Expansion(paths, limit)
     if format == "json":
         print(dumps({"schema": SCHEMA, **written.fields()}))
     else:

@@ -6,9 +6,9 @@ from typer import Option
 
 import pathalg as pa
 from pathalg.cli.options import Json
-from pathalg.facade import inner
 from pathalg.loading.store import BUNDLED
-from pathalg.results.table import SCHEMA, Table, dumps, wrapped
+from pathalg.results.table import SCHEMA, Table, dumps
+from pathalg.text import wrapped
 
 QUESTION: dict[str, Any] = {
     "prompt": "She saw the green ship. It was a green",
@@ -40,7 +40,7 @@ def demo(
     model = pa.load("two-layer")
     say(
         "1. A transformer is a sum over its paths (pathalg expand two-layer).",
-        Expansion(inner(pa.expand(model)), 3).text(),
+        Expansion(pa.expand(model), 3).text(),
     )
     run = pa.trace(model, **QUESTION)
     ranking = pa.rank(run, top=6, positions=True, prove=True)

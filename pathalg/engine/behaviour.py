@@ -12,8 +12,8 @@ from pathalg.errors import warn
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.questions.tables import RawRow
-from pathalg.results.table import Record
 from pathalg.text import quoted
+from pathalg.types import Record
 
 IMPLAUSIBLE_RANK = 100
 REAL_VOCABULARY = 1000  # tokens; in a toy's, a rank says little

@@ -12,7 +12,7 @@ from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import warn
 from pathalg.layers.contract import LinearLayer
 from pathalg.layers.dictionary import FeatureMap, RestMap
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 # The stream changes little from layer to layer, so a wrong layer shows less there. docs/inside-an-mlp.md has figures.
 SUSPECT_ON_STREAM, SUSPECT_AT_MLP = 0.35, 0.6

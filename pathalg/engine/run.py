@@ -29,9 +29,9 @@ from pathalg.model.rules import CONTRAST
 from pathalg.paths.lattice import with_all_paths
 from pathalg.paths.names import parse_head_or_layer, parse_layer, parse_split
 from pathalg.paths.positions import Resolution, check_position, resolution_for
-from pathalg.paths.selection import Paths, Selection, select
-from pathalg.results.question import Question
-from pathalg.results.table import wrapped
+from pathalg.paths.selection import Paths, PathSet, select
+from pathalg.questions.question import Question
+from pathalg.text import wrapped
 
 
 def outputs_of(batch: Batch) -> Tensor:
@@ -102,13 +102,13 @@ class Run:
         question = self.question.under_contrast()
         return Run(self.model, executor, question, executor.by_row(outputs_of))
 
-    def select(self, paths: Paths | None, split: object = None) -> Selection:
+    def select(self, paths: Paths | None, split: object = None) -> PathSet:
         chosen = select(self.graph.splitting(parse_split(split, self.graph)), paths)
         for name in chosen.names:
             check_position(name, self.executor.templates, self.has_baseline)
         return chosen
 
-    def resolution(self, positions: object, paths: Selection, prefer_names: bool = False) -> Resolution:
+    def resolution(self, positions: object, paths: PathSet, prefer_names: bool = False) -> Resolution:
         """`positions` is a flag, or says how to call them: "named" or "numbered"."""
         if isinstance(positions, str) and positions in ("named", "numbered"):
             by = "name" if positions == "named" else "number"
@@ -122,9 +122,9 @@ class Run:
             raise PathalgError("positions are named by where a baseline differs: give one, or number them")
         return resolution_for(by, self.executor.templates, paths.names)
 
-    def bind(self, paths: Selection, by_tokens: bool = True) -> Binding:
+    def bind(self, paths: PathSet, by_tokens: bool = True) -> Binding:
         """The set on these rows' positions, with a warning if it can only be zero."""
-        binding, name = Binding(paths, self.executor.templates), brief(paths.text)
+        binding, name = Binding(paths, self.executor.templates), brief(paths.pattern)
         shortest = min(row.examples[0].prompt_length for row in self.rows)
         if len({row.examples[0].prompt_length for row in self.rows}) > 1 and any(
             not -shortest <= at < shortest for where in paths.positions if isinstance(where, tuple) for at in where
@@ -140,14 +140,14 @@ class Run:
             )
         return binding
 
-    def values(self, paths: Selection, binding: Binding | None = None, check: bool = True) -> Tensor:
+    def values(self, paths: PathSet, binding: Binding | None = None, check: bool = True) -> Tensor:
         """[row]: the sum of a set's paths. Unless told not to, the first call also checks that all paths add up."""
         if paths.is_everything and self._totals is not None:
             return self._totals
         unchecked = check and self._totals is None
-        if paths.edges is not None:
+        if paths.edge_automaton is not None:
             table = EdgeTable(self.graph)
-            work = partial(edge_set_values, table=table, mask=table.mask(paths.edges))
+            work = partial(edge_set_values, table=table, mask=table.mask(paths.edge_automaton))
             own = self.executor.by_row(work, table.vectors)
             totals = self.totals() if unchecked else own
         else:
@@ -177,14 +177,14 @@ class Run:
             repair = "" if double else ": use float64"
             warn(f"precision falls short: the paths add up to the forward pass only within {gap:.1e}{repair}")
 
-    def _repair(self, paths: Selection) -> str:
+    def _repair(self, paths: PathSet) -> str:
         if paths.is_everything:
             return "use a baseline that differs where this model can see it"
-        pattern = paths.pattern
+        pattern = paths.parsed
         open_start = pattern is None or pattern.starts_open or pattern.words[0].names[0].kind in ("tok", "pos")
         if open_start or not self.graph.rule.uses_baseline:
             return "check the positions, and put '...' where other steps may come between"
-        return f"it starts straight from the embedding, and {brief('... ' + paths.text)} allows any route"
+        return f"it starts straight from the embedding, and {brief('... ' + paths.pattern)} allows any route"
 
     @plain_torch()
     def pattern(self, head: str | int, *, baseline: bool = False, row: int = 0) -> Tensor:

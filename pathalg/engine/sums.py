@@ -31,7 +31,9 @@ def summed(run: Run, paths: Paths | None, by: str | None) -> Sum:
     run.audit(values if chosen.is_everything else run.totals())
     pairs = enumerate(zip(values.tolist(), run.outputs.tolist(), strict=True))
     by_row = [{"row": row, "value": value, "output": output} for row, (value, output) in pairs]
-    return Sum(float(values.mean()), run.output, groups, by, chosen.text, standard_error(values), by_row, run.question)
+    return Sum(
+        float(values.mean()), run.output, groups, by, chosen.pattern, standard_error(values), by_row, run.question
+    )
 
 
 def _carried(run: Run, binding: Binding, vectors: Vectors) -> Tensor:

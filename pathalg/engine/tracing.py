@@ -24,10 +24,10 @@ from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
 from pathalg.progress import counter, track
 from pathalg.questions.arguments import asked_rows, columns_read
+from pathalg.questions.question import Question
 from pathalg.questions.reader import Reader, Tokenised, one_of, rows_of
 from pathalg.questions.tables import unread_columns
 from pathalg.questions.tables.cells import plain
-from pathalg.results.question import Question
 from pathalg.text import number
 from pathalg.types import Answers, Data, Device, Dtype, Ids, Prompts
 

@@ -15,13 +15,13 @@ from pathalg.model.shape import Shape
 from pathalg.paths.lattice import DEAD, State, sweep
 from pathalg.paths.notation import Name, PositionClass
 from pathalg.paths.positions import Template, held, template
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 
 
 class Binding:
     """The slots of every template, sorted into the classes that a set tells apart. `also` has more names to heed."""
 
-    def __init__(self, paths: Selection, templates: Collection[Template], also: Sequence[Name] = ()) -> None:
+    def __init__(self, paths: PathSet, templates: Collection[Template], also: Sequence[Name] = ()) -> None:
         places = paths.positions | {name.positions for name in also if name.positions}
         classes: dict[PositionClass, int] = {}
         self.class_of = {

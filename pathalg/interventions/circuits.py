@@ -19,11 +19,11 @@ from pathalg.interventions.patch import conduct, experiment, keeping_edges, patc
 from pathalg.model.nodes import Logits, Path
 from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import edges_of, own_field, saved_name
-from pathalg.paths.selection import Selection, select
+from pathalg.paths.selection import PathSet, select
 from pathalg.progress import track
 from pathalg.results.figures import Faithfulness, Point
-from pathalg.results.table import Record
 from pathalg.text import counted
+from pathalg.types import Record
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # of all edges, as in MIB
 REFINING_SHARES = (0.005, 0.02, 0.1)
@@ -76,7 +76,7 @@ def refined(run: Run, table: EdgeTable, scores: Tensor) -> Tensor:
 class ScoredCircuit:
     """A set of paths, with the run that it was found in and the scores of all that run's edges."""
 
-    paths: Selection
+    paths: PathSet
     run: Run
     table: EdgeTable
     scores: Tensor
@@ -157,7 +157,7 @@ def of_paths(run: Run, paths: Sequence[Path]) -> ScoredCircuit:
     mask = torch.zeros_like(table.exists)
     for sender, reader in (edge for path in paths for edge in edges_of(path)):
         mask[table.sender_of[sender], table.reader_of[reader]] = True
-    chosen = Selection(run.graph, select(run.graph, paths).automaton, f"circuit of {counted(len(paths), 'path')}")
+    chosen = PathSet(run.graph, select(run.graph, paths).automaton, f"circuit of {counted(len(paths), 'path')}")
     return ScoredCircuit(chosen, run, table, scores, mask, tuple(paths))
 
 
@@ -191,7 +191,7 @@ def _candidates(run: Run, count: int | None, refine: bool) -> list[ScoredCircuit
 
     def chosen_by(scores: Tensor, is_refined: bool) -> ScoredCircuit:
         mask = _default_edges(table, scores) if count is None else table.highest(scores.abs(), count)
-        paths = Selection(run.graph, table.automaton(mask), f"circuit of {counted(int(mask.sum()), 'edge')}")
+        paths = PathSet(run.graph, table.automaton(mask), f"circuit of {counted(int(mask.sum()), 'edge')}")
         return ScoredCircuit(paths, run, table, scores, mask, is_refined=is_refined)
 
     circuits = [chosen_by(plain, False)]

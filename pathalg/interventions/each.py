@@ -10,14 +10,14 @@ from pathalg.model.shape import LayerShape
 from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
 from pathalg.paths.positions import template
-from pathalg.paths.selection import Paths, Selection
+from pathalg.paths.selection import Paths, PathSet
 from pathalg.results.figures import Grid, Senders
 
 SLOT = "{}"
 MAX_SETS = 20_000
 
 
-def for_each(run: Run, paths: Paths | None, each: str, everywhere: bool) -> tuple[dict[str, Selection], Grid | Senders]:
+def for_each(run: Run, paths: Paths | None, each: str, everywhere: bool) -> tuple[dict[str, PathSet], Grid | Senders]:
     """`everywhere` says that a patch can matter before the first token that differs."""
     if each == "position":
         return _by_position(run, paths, everywhere)
@@ -27,14 +27,14 @@ def for_each(run: Run, paths: Paths | None, each: str, everywhere: bool) -> tupl
     for name in word.names:
         if name.port or name.positions:
             raise name.excerpt.error(f"put a port or position after the {SLOT} in the pattern, not here")
-    named = Selection(run.graph, PatternAutomaton(Pattern(each, (word,), (), (), None)), each)
+    named = PathSet(run.graph, PatternAutomaton(Pattern(each, (word,), (), (), None)), each)
     steps: list[Step] = [step for stage in named.lattice().stages for step in stage.steps]
     nodes = (node for step in steps if word.matches(step, frozenset()) for node in singles(step.node))
     senders = {str(node): node for node in nodes}
     return _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders}), senders
 
 
-def _by_position(run: Run, paths: Paths | None, everywhere: bool) -> tuple[dict[str, Selection], Grid]:
+def _by_position(run: Run, paths: Paths | None, everywhere: bool) -> tuple[dict[str, PathSet], Grid]:
     """With `@{}` the pattern gets each position. With `{}` it gets each layer's heads, and its MLP, at each position.
     With neither, the set's paths are patched as they stand in the stream at each position before each layer."""
     shape, first = run.graph.shape, run.rows[0].examples[0]
@@ -83,7 +83,7 @@ def _words(layers: Sequence[LayerShape]) -> list[str]:
     return words
 
 
-def _with_paths(run: Run, patterns: dict[str, Paths] | dict[str, str]) -> dict[str, Selection]:
+def _with_paths(run: Run, patterns: dict[str, Paths] | dict[str, str]) -> dict[str, PathSet]:
     """Those that give the pattern no path are left out."""
     if len(patterns) > MAX_SETS:
         raise PathalgError(f"{len(patterns):,} patches are over the limit of {MAX_SETS:,}: find candidates with nodes")

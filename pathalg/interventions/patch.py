@@ -22,10 +22,10 @@ from pathalg.errors import PathalgError
 from pathalg.interventions.each import SLOT, for_each
 from pathalg.layers.transformer import logits
 from pathalg.model.graph import Graph
-from pathalg.paths.selection import Paths, Selection
+from pathalg.paths.selection import Paths, PathSet
 from pathalg.progress import track
 from pathalg.results.figures import Patch, Setting, Sweep
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 PREDICTIONS = 5  # listed before and after
 
@@ -50,10 +50,10 @@ class Outcome:
     first_row: Tensor  # [2, d_model]: the stream where it predicts, before and after the first experiment
 
 
-def experiment(run: Run, paths: Selection, replacement: Replacement, binding: Binding | None = None) -> Experiment:
-    if paths.edges is not None and replacement.needs_baseline:
+def experiment(run: Run, paths: PathSet, replacement: Replacement, binding: Binding | None = None) -> Experiment:
+    if paths.edge_automaton is not None and replacement.needs_baseline:
         table = EdgeTable(run.graph)
-        return keeping_edges(run, table, table.mask(paths.edges))
+        return keeping_edges(run, table, table.mask(paths.edge_automaton))
     bound = binding or Binding(paths, run.executor.templates)
     features = sum(d.n_features for d in paths.graph.shape.dictionaries if ("f", d.layer) in paths.graph.split)
     recorded = 4 * (
@@ -105,7 +105,7 @@ def conduct(run: Run, experiments: Sequence[Experiment], measure: Measure, repla
     return Outcome(values[0], values[1], values[2:], run.executor.ranks.gather(first_row)[0])
 
 
-def both_ways(run: Run, sets: Sequence[Selection]) -> list[tuple[float, float]]:
+def both_ways(run: Run, sets: Sequence[PathSet]) -> list[tuple[float, float]]:
     """For each set, the effect of patching it, and of restoring it. `run` is under `contrast`."""
     if not sets:
         return []
@@ -146,7 +146,7 @@ def patch(
         sets = {"": run.select(paths)}
     else:
         sets, layout = for_each(run, paths, each, everywhere=not feed.needs_baseline)
-    crossing = {name: run.select(f"through {chosen.text}") for name, chosen in sets.items() if _is_bare_step(chosen)}
+    crossing = {name: run.select(f"through {chosen.pattern}") for name, chosen in sets.items() if _is_bare_step(chosen)}
     # A bare step often has no path from a token that differs, and its result says what to make of that.
     binding = run.bind(sets[""], by_tokens=feed.needs_baseline and not crossing) if each is None else None
     experiments = [experiment(run, chosen, feed, binding) for chosen in sets.values()]
@@ -167,7 +167,7 @@ def patch(
             standard_error=standard_error(effect),
             contrast=_contrast(run, chosen, binding) if comparable else None,
             through=through.get(name),
-            pattern=chosen.text,
+            pattern=chosen.pattern,
             restore=restore,
             measure=measured.name,
             replacement=feed.name,
@@ -178,13 +178,13 @@ def patch(
         )
     if each is None:
         return patches[""]
-    return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).text, layout)
+    return Sweep(patches, paths if isinstance(paths, str) and SLOT in paths else run.select(paths).pattern, layout)
 
 
-def _is_bare_step(paths: Selection) -> bool:
+def _is_bare_step(paths: PathSet) -> bool:
     """Whether a pattern is one word that names steps, such as `9.9` or `m3,m4`. That means only the paths with no other
     step, though someone who patches it may well mean all the paths that cross it."""
-    pattern = paths.pattern
+    pattern = paths.parsed
     if pattern is None or pattern.has_clauses or len(pattern.words) > 1:
         return False
     (word,) = pattern.words
@@ -198,7 +198,7 @@ def _replacement(name: object, scale: object) -> Replacement:
     return replacement if scale is None else Scaled(real("the scale", scale, -1e6, 1e6))
 
 
-def _contrast(run: Run, paths: Selection, binding: Binding | None) -> float | None:
+def _contrast(run: Run, paths: PathSet, binding: Binding | None) -> float | None:
     try:
         return float(run.values(paths, binding).mean())
     except NoGradientError:

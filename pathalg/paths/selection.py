@@ -1,11 +1,11 @@
-"""A lazy set of a model's paths, and all the things that can stand for one."""
+"""A lazy set of a model's paths, which is an automaton on its graph, and all the things that can stand for one."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.model.graph import Graph
@@ -17,7 +17,10 @@ from pathalg.paths.circuit_file import is_circuit_file, read_circuit
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
 from pathalg.paths.notation import EVERYTHING, Name, Pattern, PositionClass, Where, parse
-from pathalg.text import magnitude
+from pathalg.text import counted, magnitude
+
+if TYPE_CHECKING:
+    import sympy
 
 MAX_TERMS = 100_000
 
@@ -33,32 +36,45 @@ OneSet: TypeAlias = str | Path | StandsForPaths | os.PathLike[str]  # the last i
 Paths: TypeAlias = OneSet | Iterable[OneSet]
 
 
-class Selection:
-    """An automaton on a graph. Nothing is listed until it is iterated over."""
+class PathSet:
+    """The paths that a pattern selects. `pathalg.expand` makes one.
 
-    def __init__(self, graph: Graph, automaton: Automaton, text: str, rule_given: bool = True) -> None:
+    Nothing is listed until you iterate, so a set may be of any size. Sets combine with `|`, `&` and `-`, and `in` tests
+    a path. A set has no prompt, so its count, terms and members ignore any token positions in the pattern. Those take
+    effect when the set is used with a run.
+
+    Attributes:
+        pattern: The set in the pattern notation.
+
+    Example:
+        >>> paths = pa.expand("2x2", "through 1.0") - "order 1"
+        >>> [str(path) for path in paths]
+        ['tok 0.0 1.0', 'tok 0.1 1.0']
+    """
+
+    def __init__(self, graph: Graph, automaton: Automaton, pattern: str, rule_given: bool = True) -> None:
         self.names = tuple(automaton.names())
         self.graph = graph_for(self.names, graph)
-        self.automaton, self.text = automaton, text
+        self.automaton, self.pattern = automaton, pattern
         self.rule_given = rule_given  # if not, the set takes the rule of the run that it meets
         self._lattices: dict[tuple[PositionClass, ...], lattice.Lattice] = {}
 
-    def __paths__(self) -> Selection:
+    def __paths__(self) -> PathSet:
         return self
 
     @property
-    def pattern(self) -> Pattern | None:
-        """If the set is one pattern's."""
+    def parsed(self) -> Pattern | None:
+        """The set's pattern after parsing, or None if the set is not one pattern's."""
         return self.automaton.pattern if isinstance(self.automaton, PatternAutomaton) else None
 
     @property
-    def edges(self) -> EdgeAutomaton | None:
-        """If the set is all the paths that keep to some edges, which the dense methods then serve."""
+    def edge_automaton(self) -> EdgeAutomaton | None:
+        """The edges, if the set is all the paths that keep to them. Dense matrices can then stand for it."""
         return self.automaton if isinstance(self.automaton, EdgeAutomaton) else None
 
     @property
     def is_everything(self) -> bool:
-        return self.pattern is not None and self.pattern.is_everything
+        return self.parsed is not None and self.parsed.is_everything
 
     @cached_property
     def positions(self) -> frozenset[Where]:
@@ -73,13 +89,28 @@ class Selection:
             self._lattices[key] = lattice.build(self.graph, self.automaton, key)
         return self._lattices[key]
 
+    @property
+    def rule(self) -> str:
+        """The name of the rule that its paths are counted and printed under."""
+        return self.graph.rule.name
+
     def count(self) -> int:
+        """Count the paths without listing them.
+
+        Returns:
+            The exact number.
+
+        Example:
+            >>> pa.expand("12x12").count()
+            23298085122481
+        """
         return lattice.count(self.lattice())
 
     def __bool__(self) -> bool:
         return not self.lattice().empty
 
     def __iter__(self) -> Iterator[Path]:
+        """By order, then by layer and head."""
         return iter(Listing(self.lattice()))
 
     def __contains__(self, path: Paths) -> bool:
@@ -110,54 +141,107 @@ class Selection:
             )
         return list(self)
 
-    def combined(self, operator: str, other: Paths) -> Selection:
+    def combined(self, operator: str, other: Paths) -> PathSet:
         """The union (|), intersection (&) or difference (-)."""
         other = unwrapped(other)
-        adopt = isinstance(other, Selection) and other.rule_given and not self.rule_given
-        graph = other.graph if isinstance(other, Selection) and (adopt or other.graph.extras) else self.graph
+        adopt = isinstance(other, PathSet) and other.rule_given and not self.rule_given
+        graph = other.graph if isinstance(other, PathSet) and (adopt or other.graph.extras) else self.graph
         left, right = select(graph, self), select(graph, other)
         chained = isinstance(left.automaton, Combination) and left.automaton.operator == operator
-        text = f"{left.text if chained else f'({left.text})'} {operator} ({right.text})"
+        text = f"{left.pattern if chained else f'({left.pattern})'} {operator} ({right.pattern})"
         automaton = combine(operator, left.automaton, right.automaton)
-        return Selection(left.graph.splitting(right.graph.split), automaton, text, self.rule_given or adopt)
+        return PathSet(left.graph.splitting(right.graph.split), automaton, text, self.rule_given or adopt)
+
+    def __or__(self, other: Paths) -> PathSet:
+        return self.combined("|", other)
+
+    def __and__(self, other: Paths) -> PathSet:
+        return self.combined("&", other)
+
+    def __sub__(self, other: Paths) -> PathSet:
+        return self.combined("-", other)
+
+    @property
+    def expr(self) -> sympy.MatrixExpr:
+        """The sum of the paths' terms, as a sympy expression."""
+        from pathalg.symbolic.terms import total
+
+        return total(self.listed(), self.graph)
+
+    @property
+    def factored(self) -> sympy.MatrixExpr:
+        """The same sum as a product of sums, for a set of any size. `.doit()` writes its abbreviations out."""
+        from pathalg.symbolic.factored import factored
+
+        return factored(self.lattice())
+
+    def latex(self, limit: int | None = None) -> str:
+        """Write the factored form and the terms as LaTeX.
+
+        Args:
+            limit: How many terms to list. The default is all of them if there are at most 200, and otherwise 10.
+
+        Returns:
+            An `align*` environment, for a document that uses amsmath.
+
+        Example:
+            >>> "align*" in pa.expand("1x2").latex()
+            True
+        """
+        from pathalg.symbolic.expansion import Expansion
+
+        return Expansion(self, limit).latex()
+
+    def __str__(self) -> str:
+        from pathalg.symbolic.expansion import Expansion
+
+        return Expansion(self).text()
+
+    def __repr__(self) -> str:
+        where = f"{self.graph.shape.name}, {self.rule}"
+        return f"<PathSet {brief(self.pattern)}: {counted(self.count(), 'path')} of {where}>"
+
+    def _repr_latex_(self) -> str:
+        return self.latex()
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def unwrapped(paths: Paths) -> Paths:
     return paths.__paths__() if isinstance(paths, StandsForPaths) else paths
 
 
-def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> Selection:
+def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> PathSet:
     """Whatever stands for a set of paths, as a set on this graph. A list is the union of its members."""
     paths = "" if paths is None else unwrapped(paths)
-    if isinstance(paths, Selection):
+    if isinstance(paths, PathSet):
         return _moved(paths, graph)
     if isinstance(paths, Path) and not RULES[paths.rule].uses_baseline:
         paths = _under_rule_of(graph, paths)
     if is_circuit_file(paths):
         saved = read_circuit(paths, graph.shape)
-        return Selection(graph, saved.automaton(graph), saved.text, rule_given)
+        return PathSet(graph, saved.automaton(graph), saved.text, rule_given)
     if isinstance(paths, str | Path):
         return _of_pattern(graph, str(paths), rule_given)
     if not isinstance(paths, Iterable) or isinstance(paths, bytes):
         raise PathalgError(f"{brief(paths)} is no pattern: give text such as '9.9', a path or a PathSet")
     parts = [select(graph, part) for part in paths]
     if not parts:
-        return Selection(graph, EdgeAutomaton({}), "no paths", rule_given)
-    text = " | ".join(f"({part.text})" for part in parts)
+        return PathSet(graph, EdgeAutomaton({}), "no paths", rule_given)
+    text = " | ".join(f"({part.pattern})" for part in parts)
     graph = graph.splitting({layer for part in parts for layer in part.graph.split})
-    return Selection(graph, combine("|", *(part.automaton for part in parts)), text, rule_given)
+    return PathSet(graph, combine("|", *(part.automaton for part in parts)), text, rule_given)
 
 
 @lru_cache(maxsize=8)
-def _of_pattern(graph: Graph, text: str, rule_given: bool) -> Selection:
+def _of_pattern(graph: Graph, text: str, rule_given: bool) -> PathSet:
     """Remembered with its lattices, since every run asks for all paths, and a script asks one thing of many runs."""
     pattern = parse(text)
-    return Selection(
-        graph, PatternAutomaton(pattern), EVERYTHING if pattern.is_everything else pattern.text, rule_given
-    )
+    return PathSet(graph, PatternAutomaton(pattern), EVERYTHING if pattern.is_everything else pattern.text, rule_given)
 
 
-def _moved(paths: Selection, graph: Graph) -> Selection:
+def _moved(paths: PathSet, graph: Graph) -> PathSet:
     if paths.graph is graph:
         return paths
     if paths.graph.shape != graph.shape:
@@ -168,7 +252,7 @@ def _moved(paths: Selection, graph: Graph) -> Selection:
             f"expand it with rule={graph.rule.name!r}, or pass its pattern as text"
         )
     rule_given = paths.rule_given or paths.graph.rule != graph.rule
-    return Selection(graph.splitting(paths.graph.split), paths.automaton, paths.text, rule_given)
+    return PathSet(graph.splitting(paths.graph.split), paths.automaton, paths.pattern, rule_given)
 
 
 def changes_between_runs(path: Path, graph: Graph) -> bool:

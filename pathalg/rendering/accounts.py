@@ -3,12 +3,12 @@
 import graphviz
 
 from pathalg.facade import inner
+from pathalg.questions.question import Question
 from pathalg.rendering.circuits import question_caption
 from pathalg.rendering.explanation import NARROW_LETTERS, Arrow, Box, draw
 from pathalg.results.explanation import Explanation, Group
-from pathalg.results.question import Question
-from pathalg.results.table import Record
 from pathalg.text import as_typed
+from pathalg.types import Record
 
 LEAST_FLOW, MAX_ARROWS = 0.1, 14  # a share of the effect
 ORDINALS = {1: "1st ", 2: "2nd ", 3: "3rd "}

@@ -11,7 +11,7 @@ from pathalg.errors import PathalgError
 from pathalg.model.graph import lower
 from pathalg.model.nodes import Node
 from pathalg.paths.lattice import DEAD
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 from pathalg.rendering import style
 from pathalg.rendering.style import cell, small, table
 from pathalg.text import counted
@@ -30,7 +30,7 @@ class Lit:
     sources: frozenset[Node] = frozenset()
 
 
-def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
+def architecture(paths: PathSet, highlight: bool) -> graphviz.Digraph:
     """Neurons and features light their MLP, and a dictionary on the stream is not drawn."""
     graph = lower(paths.graph.shape, paths.graph.rule, paths.graph.extras)
     lit = [_lit(paths, n) if highlight else Lit() for n, stage in enumerate(paths.graph.stages) if stage.site is None]
@@ -50,7 +50,7 @@ def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
             "be read: use a pattern that treats more layers alike"
         )
     dot = style.digraph("architecture", layout="neato", inputscale="72", splines="false")
-    subset = f" in '{paths.text}', lit" if highlight else ""
+    subset = f" in '{paths.pattern}', lit" if highlight else ""
     dot.graph_attr["label"] = style.caption(
         [f"{graph.shape.name}, {graph.rule} rule", counted(paths.count(), "path") + subset], width=48
     )
@@ -79,7 +79,7 @@ def architecture(paths: Selection, highlight: bool) -> graphviz.Digraph:
     return dot
 
 
-def _lit(paths: Selection, n: int) -> Lit:
+def _lit(paths: PathSet, n: int) -> Lit:
     stage, states = paths.lattice().stages[n], paths.lattice().states[n]
     steps = [step for i, step in enumerate(stage.steps) if any(c.steps[i] != DEAD for c in states)]
     sources = [source for i, source in enumerate(stage.sources) if any(c.sources[i] for c in states)]
@@ -98,7 +98,7 @@ def _in_any_layer(node: Node) -> Node:
 class _Drawing:
     """The stream runs up the line x = 0, and each stage's components stand to its right."""
 
-    def __init__(self, dot: graphviz.Digraph, paths: Selection, highlight: bool) -> None:
+    def __init__(self, dot: graphviz.Digraph, paths: PathSet, highlight: bool) -> None:
         self.dot, self.graph, self.highlight = (
             dot,
             lower(paths.graph.shape, paths.graph.rule, paths.graph.extras),

@@ -18,8 +18,8 @@ from pathalg.paths.automaton import Reader
 from pathalg.paths.circuit_file import SavedCircuit
 from pathalg.paths.names import check, group_word, parse_one_head
 from pathalg.paths.notation import EVERYTHING, parse
+from pathalg.questions.question import Question
 from pathalg.rendering.flow import Flow, Link, flows
-from pathalg.results.question import Question
 from pathalg.results.ranking import Ranked, Ranking, Rows
 from pathalg.results.roles import role_of
 from pathalg.text import as_typed, counted, number, quoted, readable, unbroken_quotes, visible
@@ -76,7 +76,7 @@ def of_circuit(circuit: ScoredCircuit, names: object) -> Flow:
     }
     flow = _of_edges(run.graph, scores, [], names)  # first, since it refuses a diagram that is too large
     with plain_torch():
-        flow.caption = _caption(run.question, circuit.paths.text, circuit.value, run.output)
+        flow.caption = _caption(run.question, circuit.paths.pattern, circuit.value, run.output)
     return flow
 
 

@@ -31,8 +31,8 @@ from pathalg.results.explanation import Explanation, route_label
 from pathalg.results.figures import Faithfulness, Grid, Patch, Sum, Sweep, shown_groups
 from pathalg.results.ranking import Ranking
 from pathalg.results.readings import NODES_SHOWN, Comparison, Decoded, Nodes
-from pathalg.results.table import Record
 from pathalg.text import quoted
+from pathalg.types import Record
 
 if TYPE_CHECKING:
     from pathalg.analyses.attention import Attention

@@ -12,7 +12,7 @@ from pathalg import files
 from pathalg.arguments import choose
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.paths.circuit_file import is_circuit_file, read_circuit
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 from pathalg.rendering import circuits
 from pathalg.rendering.accounts import of_explanation
 from pathalg.rendering.architecture import architecture
@@ -26,7 +26,7 @@ DIAGRAMS = ("architecture", "expansion", "circuit", "composition", "groups")
 # By the name of each class, so that drawing one imports no other. The first view is the default, and
 # names its function: a circuit's is in circuits.py, and a plot's in plots.py.
 VIEWS: dict[str, dict[str, str]] = {
-    "Selection": {"architecture": "", "expansion": ""},
+    "PathSet": {"architecture": "", "expansion": ""},
     "ScoredCircuit": {"circuit": "of_circuit", "architecture": "", "expansion": ""},
     "SavedCircuit": {"circuit": "of_saved_circuit"},
     "Ranking": {"circuit": "of_ranking", "waterfall": "waterfall"},
@@ -107,7 +107,7 @@ def save(diagram: graphviz.Digraph, file: files.PathLike) -> None:
         warn(f"wrote {instead} instead: {error}")
 
 
-def notebook_svg(paths: Selection) -> str | None:
+def notebook_svg(paths: PathSet) -> str | None:
     try:
         return laid_out(drawn(paths, None, None, None, True), "svg").decode()
     except PathalgError:
@@ -119,7 +119,7 @@ def _diagram(result: Any, view: str, names: object, caption: bool) -> graphviz.D
         return of_explanation(result, caption)
     if flow := VIEWS[type(result).__name__][view]:
         return getattr(circuits, flow)(result, names).draw(caption)
-    paths = result if isinstance(result, Selection) else result.paths
+    paths = result if isinstance(result, PathSet) else result.paths
     if view == "architecture":
         diagram = architecture(paths, highlight=not paths.is_everything)
     else:

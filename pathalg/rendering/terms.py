@@ -7,7 +7,7 @@ import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.model.nodes import Path
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 from pathalg.rendering import style
 from pathalg.rendering.style import cell, small, table
 from pathalg.symbolic.expansion import Expansion
@@ -18,7 +18,7 @@ MAX_TERMS, IN_ROW = 40, 4
 STEP = 40  # points between a path's nodes
 
 
-def expansion(paths: Selection) -> graphviz.Digraph:
+def expansion(paths: PathSet) -> graphviz.Digraph:
     if paths.count() > MAX_TERMS:
         raise PathalgError(
             f"the set has {counted(paths.count(), 'path')}, and over {MAX_TERMS} cannot be read side by side: "

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from pathalg.facade import Facade
-from pathalg.results.question import Question
-from pathalg.results.table import WIDTH, Figure, Record, Result, Table
-from pathalg.text import listed_tokens, number, quoted, unbroken, visible
+from pathalg.questions.question import Question
+from pathalg.results.table import Figure, Result, Table
+from pathalg.text import WIDTH, listed_tokens, number, quoted, unbroken, visible
+from pathalg.types import Record
 
 if TYPE_CHECKING:
     import sympy

@@ -5,9 +5,10 @@ from itertools import pairwise
 
 from pathalg.facade import Facade, inner
 from pathalg.model.nodes import Node
-from pathalg.results.question import Question
-from pathalg.results.table import Record, Result, Table, decimals
+from pathalg.questions.question import Question
+from pathalg.results.table import Result, Table, decimals
 from pathalg.text import number, quoted, unbroken
+from pathalg.types import Record
 
 MAX_SHOWN = 20  # of the groups that have no order of their own
 

@@ -11,15 +11,15 @@ from pathalg import files
 from pathalg.errors import brief
 from pathalg.facade import Facade
 from pathalg.model.graph import Extras, Graph, Split, lower
-from pathalg.model.nodes import POS
+from pathalg.model.nodes import POS, Path
 from pathalg.model.rules import RULES
 from pathalg.model.shape import Shape
 from pathalg.paths.notation import EVERYTHING
+from pathalg.questions.question import Question
 from pathalg.results import saved
-from pathalg.results.question import Question
-from pathalg.results.table import Record, Result, Table
-from pathalg.symbolic.path import Path
+from pathalg.results.table import Result, Table
 from pathalg.text import counted, number, visible
+from pathalg.types import Record
 
 
 @dataclass(frozen=True)

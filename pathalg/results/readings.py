@@ -7,9 +7,10 @@ from typing import Any
 
 from pathalg.facade import Facade
 from pathalg.model.nodes import Node, Position
-from pathalg.results.question import Question
-from pathalg.results.table import Figure, Record, Result, Table, decimals
+from pathalg.questions.question import Question
+from pathalg.results.table import Figure, Result, Table, decimals
 from pathalg.text import counted, listed_tokens, number, quoted, unbroken
+from pathalg.types import Record
 
 NODES_SHOWN = 20
 

@@ -13,9 +13,9 @@ from pathalg.model.nodes import CHANCE, POS
 from pathalg.model.rules import rule_named
 from pathalg.model.shape import DictionaryShape, Shape, uniform_shape
 from pathalg.paths.names import parse_path, parse_split
-from pathalg.results.question import Question
-from pathalg.results.table import SCHEMA, Record
-from pathalg.symbolic.path import displayed
+from pathalg.questions.question import Question
+from pathalg.results.table import SCHEMA
+from pathalg.types import Record
 
 FORMAT = 2
 
@@ -127,7 +127,7 @@ def _read(content: Record) -> SavedRanking:
     if format > 1 and "by_row" in content:
         table = _checked(content["by_row"], [dict.fromkeys(names, float)], "by_row")
         by_row = [[row[name] for row in table] for name in names]
-    rows = [row | {"path": displayed(parse_path(row["path"], graph))} for row in rows]
+    rows = [row | {"path": parse_path(row["path"], graph)} for row in rows]
     if len({row["path"].positions is None for row in rows}) > 1:
         raise PathalgError("only some of its paths have positions")
     return SavedRanking(format, question, shape, graph.extras, graph.split, rows, _checked(content, _FIGURES), by_row)

@@ -5,19 +5,17 @@ import html
 import io
 import json
 import math
-import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pathalg import files
-from pathalg.text import number, printable, visible
+from pathalg.text import WIDTH, number, printable, visible, wrapped
+from pathalg.types import Record
 
 SCHEMA = 1
-WIDTH = 80
 UNBROKEN = "\ue000"  # rich folds even at a no-break space, so this stands in for it
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -81,12 +79,6 @@ class Figure(str):
 
 def _is_number(cell: object) -> bool:
     return isinstance(cell, int | float | Figure)
-
-
-def wrapped(lines: Sequence[str]) -> str:
-    """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
-    folded = (textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
-    return "\n".join(folded).replace("\xa0", " ")
 
 
 class Result(ABC):

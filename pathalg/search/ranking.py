@@ -12,7 +12,6 @@ from pathalg.paths.selection import Paths, changes_between_runs
 from pathalg.progress import counter
 from pathalg.results.ranking import Context, Ranked, Ranking
 from pathalg.search.means import LargestMeans
-from pathalg.symbolic.path import displayed
 
 MAX_TOP = 100_000
 CANCELLING = 5  # times the total, in listed magnitudes
@@ -36,7 +35,7 @@ def rank(
         run.audit(largest.totals if chosen.is_everything else run.totals())
         best = largest.best()
         errors = {path: standard_error(largest.by_row[path]) for path in best[:top] if path in largest.by_row}
-        rows = [Ranked(displayed(path), largest.means[path], errors.get(path)) for path in best[:top]]
+        rows = [Ranked(path, largest.means[path], errors.get(path)) for path in best[:top]]
         if contrasted is not None:
             advance()
             live = [row.path for row in rows if changes_between_runs(row.path, contrasted.graph)]
@@ -56,7 +55,7 @@ def rank(
         run.output,
         unlisted if prove and largest.complete else None,
         largest.complete,
-        chosen.text,
+        chosen.pattern,
         chosen.count() if chosen.positions else count(binding.lattice),
         Context(question, chosen.graph.shape, chosen.graph.extras, chosen.graph.split, by_row),
     )

@@ -12,7 +12,7 @@ from pathalg.errors import brief, warn
 from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.nodes import Path
 from pathalg.model.rules import CONTRAST
-from pathalg.paths.selection import MAX_TERMS, Selection, select
+from pathalg.paths.selection import MAX_TERMS, PathSet, select
 from pathalg.symbolic.factored import factored
 from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
 from pathalg.symbolic.terms import is_applied, term
@@ -23,7 +23,7 @@ MAX_FACTORED_LINES = 400
 ALIKE, LONGEST_EXAMPLE = 3, 8  # examples of one length and order, and the steps of the longest
 
 
-def shortest(paths: Selection) -> Iterator[Path]:
+def shortest(paths: PathSet) -> Iterator[Path]:
     """A few paths of each length and order, the shortest first."""
     yield from islice(paths.combined("-", "_+"), ALIKE)
     for length in range(1, LONGEST_EXAMPLE + 1):
@@ -33,12 +33,12 @@ def shortest(paths: Selection) -> Iterator[Path]:
 
 
 class Expansion:
-    def __init__(self, paths: Selection, limit: int | None = None) -> None:
+    def __init__(self, paths: PathSet, limit: int | None = None) -> None:
         self.paths, self.count = paths, paths.count()
         if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, ANY_QUESTION), paths):
             warn(
-                f"the set {brief(paths.text)} is empty under the frozen rule, but not under contrast, which a run with "
-                'a baseline has: give --rule contrast (rule="contrast")'
+                f"the set {brief(paths.pattern)} is empty under the frozen rule, but not under contrast, which a run "
+                'a baseline has: give --rule contrast (rule="with contrast")'
             )
         self.limited = limit is not None
         default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
@@ -59,7 +59,7 @@ class Expansion:
 
     def text(self) -> str:
         graph = self.paths.graph
-        subset = "" if self.paths.is_everything else f" in '{self.paths.text}'"
+        subset = "" if self.paths.is_everything else f" in '{self.paths.pattern}'"
         title = f"{visible(graph.shape.name)}, {graph.rule} rule: {counted(self.count, 'path')}{subset}"
         lines = [*text_lines(title.split(" "), 2), ""]
         product = [line for pieces in TEXT.equations("T", self.factored) for line in text_lines(pieces, 4)]
@@ -98,7 +98,7 @@ class Expansion:
         return {
             "model": paths.graph.shape.name,
             "rule": paths.graph.rule.name,
-            "pattern": paths.text,
+            "pattern": paths.pattern,
             "count": self.count,
             "factored": "\n".join(" ".join(pieces) for pieces in TEXT.equations("T", self.factored, folded=False)),
             "paths": [

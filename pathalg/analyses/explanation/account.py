@@ -27,7 +27,7 @@ from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import select
 from pathalg.progress import counter
 from pathalg.results.explanation import NEEDS_BASELINE, Explanation, Group, Layout, Route
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 CANCELLED = 0.15  # an effect under this share of the largest node's is near zero
 THIN, FEW_ROUTES = 0.5, 8  # the share of the effect that a few routes may miss, or that may be in no group

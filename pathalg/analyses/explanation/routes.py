@@ -21,7 +21,7 @@ from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.layers.transformer import logits
 from pathalg.model.nodes import Node, Step
 from pathalg.paths.notation import PositionClass, Word
-from pathalg.paths.selection import Selection
+from pathalg.paths.selection import PathSet
 
 Entry = tuple[int, str]  # a group, and a port that it is entered by
 
@@ -157,7 +157,7 @@ def _groups_of(step: Step, classes: Sequence[PositionClass], words: Sequence[Wor
     return [sum(1 << j for j, word in somewhere if word.matches(step, held)) for held in classes]
 
 
-def route_values(run: Run, everything: Selection, words: Sequence[Word]) -> Routes:
+def route_values(run: Run, everything: PathSet, words: Sequence[Word]) -> Routes:
     binding = Binding(everything, run.executor.templates, [name for word in words for name in word.names])
     n_groups, n_classes = len(words), len(binding.classes)
     sets_of: list[Tensor] = []  # for each stage, [step, class]

@@ -17,8 +17,8 @@ from pathalg.engine.run import Run
 from pathalg.model.nodes import Node, Step, node_of
 from pathalg.results.explanation import Group
 from pathalg.results.roles import LOOKS
-from pathalg.results.table import Record
 from pathalg.text import quoted, token_labels, unbroken
+from pathalg.types import Record
 
 T = TypeVar("T", bound=Hashable)
 

@@ -11,8 +11,8 @@ from pathalg.model.examples import Tokens
 from pathalg.model.nodes import Node, Position
 from pathalg.paths.positions import Resolution, template
 from pathalg.rendering.page.places import slots_by_position
-from pathalg.results.table import Record
 from pathalg.text import readable, token_labels, visible
+from pathalg.types import Record
 
 MAX_ROWS = 8  # each costs a forward pass
 MAX_QUERIES = 4  # of a position such as @between that is several tokens, the last few

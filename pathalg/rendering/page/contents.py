@@ -15,7 +15,7 @@ from pathalg.model.nodes import Node, Path, Position, Step, node_of, placed_item
 from pathalg.paths.names import graph_for
 from pathalg.paths.notation import parse_word
 from pathalg.paths.positions import Resolution, template
-from pathalg.paths.selection import Paths, Selection
+from pathalg.paths.selection import Paths, PathSet
 from pathalg.rendering import style
 from pathalg.rendering.accounts import drawn_flows, of_explanation
 from pathalg.rendering.circuits import group_names
@@ -26,11 +26,11 @@ from pathalg.rendering.page.places import Membership
 from pathalg.rendering.page.routes import Valued, groups_crossed, placed, stretches
 from pathalg.results.explanation import GROUPS, ROUTES, Explanation, Group, verdict_lines, what_it_does
 from pathalg.results.ranking import Ranking, status_line
-from pathalg.results.table import Record
 from pathalg.search.ranking import rank
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.terms import term
 from pathalg.text import as_typed, counted, printable, unbroken_quotes, visible
+from pathalg.types import Record
 
 MAX_PATHS = 300
 
@@ -101,7 +101,7 @@ class _Contents:
             self.placed = placed(run, context.graph, paths, self.membership.resolution, self.inside)
             self.routing = self.membership
 
-    def of_ranking(self, chosen: Selection) -> Record:
+    def of_ranking(self, chosen: PathSet) -> Record:
         ranking = self.ranking
         paths = [
             record | self._path(valued, self._written(valued.path))
@@ -257,7 +257,7 @@ def _ranking_notes(ranking: Ranking, run: Run) -> list[str]:
     return [status_line(ranking), *inner(ranking).question.notes[len(run.question.notes) :]]
 
 
-def _why_no_paths(run: Run, chosen: Selection) -> str:
+def _why_no_paths(run: Run, chosen: PathSet) -> str:
     binding = Binding(chosen, run.executor.templates)
     if binding.lattice.empty:
         return "No path fits the pattern. Steps run from input to output, and '...' stands for any steps between."

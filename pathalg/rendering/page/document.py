@@ -9,7 +9,7 @@ from importlib.resources import files as resources
 from pathalg import files
 from pathalg.engine.run import Run
 from pathalg.rendering.page.contents import Request, gather
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 LIBRARIES = ("dagre", "panzoom")
 SCRIPTS = ("elements", "state", "glossary", "viewport", "figure", "diagram", "lists", "attention", "details", "main")

@@ -11,7 +11,7 @@ from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding
 from pathalg.model.nodes import REST, Item, Node, Position, Step, node_of, word
 from pathalg.paths.positions import UNRESOLVED, Resolution
-from pathalg.results.table import Record
+from pathalg.types import Record
 
 UNITS_LISTED = 12
 

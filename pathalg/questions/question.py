@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, replace
 
 from pathalg.model.examples import copies
 from pathalg.model.rules import CONTRAST, RULES
-from pathalg.results.table import Record
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
+from pathalg.types import Record
 
 _OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries", "unread_columns")
 
