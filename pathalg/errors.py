@@ -1,4 +1,4 @@
-"""The one exception and the one warning that pathalg raises on purpose."""
+"""The exceptions and the one warning that pathalg raises on purpose."""
 
 import sys
 import warnings
@@ -7,6 +7,10 @@ from pathlib import Path
 
 class PathalgError(ValueError):
     """Bad input. The message names the cause and the repair."""
+
+
+class NoFamily(PathalgError):
+    """The model may well be sound, but no file in loading/families describes what it computes."""
 
 
 class PathalgWarning(UserWarning):

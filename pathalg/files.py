@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import stat
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,38 +16,6 @@ from pathalg.text import visible
 
 MAX_FILE_BYTES = 256 * 2**20
 PathLike = str | os.PathLike[str]
-
-
-# File systems stamp a change with a clock that ticks about this often, in seconds.
-_TICK = 0.02
-
-
-class Unchanged:
-    """A file as it is now. Make one before reading the file, and `verify` it before relying on what is mapped."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).absolute()
-        self._signature = self._look()
-        if self._signature and 0 <= time.time() - self._signature[-1] / 1e9 < _TICK:
-            time.sleep(_TICK)  # or a second write in the same tick would get the same stamp
-
-    def verify(self) -> None:
-        if self._look() != self._signature:
-            raise changed(self.path)
-
-    def _look(self) -> tuple[int, ...]:
-        try:
-            found = self.path.stat()
-        except (OSError, ValueError):
-            return ()
-        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def changed(file: PathLike) -> PathalgError:
-    return PathalgError(
-        f"{shown(file)} has been changed, replaced or removed since it was loaded: "
-        "load it again, or load a copy that nothing writes to"
-    )
 
 
 @dataclass

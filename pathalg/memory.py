@@ -2,8 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pathalg.arguments import real
+
+if TYPE_CHECKING:
+    import torch
 
 DEFAULT_BUDGET = 4.0  # gigabytes, beside the weights
 
@@ -19,6 +23,16 @@ def physical_memory() -> int:
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):
         return total
+
+
+def device_memory(device: "torch.device", free: bool = False) -> int:
+    """In bytes: all of an accelerator's own memory, or what is `free` of it. Other devices use the machine's."""
+    import torch
+
+    if device.type not in ("cuda", "xpu"):
+        return physical_memory()
+    unused, total = getattr(torch, device.type).mem_get_info(device)
+    return int(unused if free else total)
 
 
 def gigabytes(size: float) -> str:

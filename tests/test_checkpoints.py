@@ -14,7 +14,6 @@ from safetensors.torch import save, save_file
 from test_families import our_logits
 
 import pathalg as pa
-from pathalg.loading import checkpoint
 
 STATE, CONFIG = tiny.lens()
 OTHER_STATE = tiny.lens(seed=1)[0]
@@ -38,6 +37,7 @@ def replace(file):
 def saved(request, tmp_path):
     file = tmp_path / request.param
     write(STATE, file)
+    os.utime(file, (0, 0))  # so that a change within one tick of the clock still shows
     return file, pa.load(file if request.param == "one.pt" else tmp_path, config=CONFIG, dtype="float64")
 
 
@@ -47,12 +47,11 @@ changes = pytest.mark.parametrize(
 
 
 @changes
-def test_weights_that_fit_outlive_their_file(saved, change, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_REMAP_BYTES", 2000)
+def test_weights_that_fit_outlive_their_file(saved, change):
     file, model = saved
     output(model)
     change(file)
-    with pytest.raises(pa.PathalgError, match=f"{file.name} has been changed"):
+    with pytest.raises(pa.PathalgError, match="changed since it was loaded"):
         output(model, dtype="float32")
     assert output(model) == pytest.approx(output(tiny.load_lens()), abs=1e-12)
 
@@ -61,27 +60,15 @@ def test_weights_that_fit_outlive_their_file(saved, change, monkeypatch):
 def test_a_change_before_the_first_use_is_refused(saved, change):
     file, model = saved
     change(file)
-    with pytest.raises(pa.PathalgError, match=f"{file.name} has been changed"):
+    with pytest.raises(pa.PathalgError, match="changed since it was loaded"):
         output(model)
-
-
-@changes
-def test_weights_that_stay_mapped_are_checked(saved, change, monkeypatch):
-    monkeypatch.setattr(checkpoint, "physical_memory", lambda: 1000)
-    file, model = saved
-    verify = pickle.loads(pickle.dumps(model.weights().verify))
-    verify()
-    change(file)
-    for use in (verify, lambda: output(model), lambda: pa.heads(model)):
-        with pytest.raises(pa.PathalgError, match=f"{file.name} has been changed"):
-            use()
 
 
 def test_new_weights_beside_the_old_are_not_read_in_their_place(tmp_path):
     torch.save(STATE, tmp_path / "pytorch_model.bin")
     model = pa.load(tmp_path, config=CONFIG)
     save_file(OTHER_STATE, tmp_path / "model.safetensors")
-    with pytest.raises(pa.PathalgError, match=r"model\.safetensors has been changed"):
+    with pytest.raises(pa.PathalgError, match="changed since it was loaded"):
         output(model)
 
 
@@ -108,7 +95,9 @@ def test_a_model_can_be_pickled_and_copied(clone, used, saved):
 
 
 def test_a_pickle_holds_no_access_token():
-    assert b"not-a-real-token" not in pickle.dumps(pa.load("induction", token="not-a-real-token"))
+    for name in ("induction", "two-layer"):
+        model = pa.load(name, token="not-a-real-token")
+        assert b"not-a-real-token" not in pickle.dumps(pa.trace(model, "A B A", "B"))
 
 
 @pytest.mark.parametrize("pickled", [False, True])

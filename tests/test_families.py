@@ -1,6 +1,4 @@
-import copy
 import json
-from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -32,10 +30,6 @@ def test_paths_add_up_to_the_logit_or_its_change(name, rule):
     assert pa.evaluate(run, "order 0-1") + pa.evaluate(run, "order 2-9") == pytest.approx(run.output, abs=1e-9)
     assert pa.evaluate(run, by="source").value == pytest.approx(run.output, abs=1e-9)
     prompt, baseline = (tiny.logits(name, ids)[-1, 3:5] for ids in (tiny.IDS, tiny.OTHER))
-    cap = tiny.CONFIGS[name].get("final_logit_softcapping")
-    if rule != "contrast" and cap:
-        assert "before the model's final cap" in str(run)
-        prompt = cap * torch.atanh(prompt.double() / cap)
     expected = prompt - baseline * (rule == "contrast")
     assert run.output == pytest.approx(float(expected[0] - expected[1]), abs=1e-4)
 
@@ -47,7 +41,7 @@ def test_transformer_lens_checkpoints(name):
     state, config = torch.load(folder / "model_final.pth"), json.loads((folder / "config.json").read_text())
     for model in (pa.load(folder), pa.load(state, config=config), pa.load(folder / "model_final.pth", config=config)):
         assert our_logits(model, expected["ids"])[-1].tolist() == pytest.approx(expected["last_logits"], abs=1e-3)
-    run = pa.trace(model, expected["ids"], 7)
+    run = pa.trace(model, expected["ids"], 7, measure="logit")
     assert pa.evaluate(run, by="order").value == pytest.approx(expected["last_logits"][7], abs=1e-3)
 
 
@@ -97,14 +91,28 @@ def test_a_field_may_go_by_its_alias_in_transformers(name, both):
     assert (our_logits(model, tiny.IDS) - tiny.logits(name, tiny.IDS)).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize(("key", "own"), [("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")])
-def test_a_neox_setting_that_transformers_would_ignore_gets_a_warning(key, own):
-    config = tiny.oracle("gpt_neox").config.to_dict()
-    rope = config["rope_parameters"] = dict(config["rope_parameters"])
-    config[key] = rope.pop(key)
-    with pytest.warns(pa.PathalgWarning, match=f"{key} only at its top level.*name it {own}"):
-        model = pa.load(tiny.oracle("gpt_neox").state_dict(), config=config)
-    assert (our_logits(model, tiny.IDS) - tiny.logits("gpt_neox", tiny.IDS)).abs().max() < 1e-4
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("gpt_neox", {"rope_parameters": None, "rope_theta": 50.0, "rotary_pct": 0.5}),
+        ("gpt_neox", {"rope_parameters": None, "num_attention_heads": 3, "partial_rotary_factor": 0.5}),
+        ("gpt_neo", {"attention_layers": ["local", "local"]}),
+        ("llama", {"is_llama_config": True, "sliding_window": 2, "final_logit_softcapping": 1.0, "lr": 0.1}),
+        ("mistral", {"attention_bias": True, "partial_rotary_factor": 0.5}),
+    ],
+)
+def test_a_field_is_heeded_just_when_transformers_heeds_it(name, fields, tmp_path):
+    tiny.oracle(name).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | fields))
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    expected = oracle(torch.tensor([tiny.IDS])).logits[0]
+    assert (our_logits(pa.load(tmp_path), tiny.IDS) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_knows_every_field_that_transformers_declares(name):
+    config = transformers.CONFIG_MAPPING[name]()
+    assert pa.load({}, config=config).n_layers == config.get_text_config().num_hidden_layers
 
 
 def test_gemma3_inside_its_image_model(tmp_path):
@@ -115,9 +123,8 @@ def test_gemma3_inside_its_image_model(tmp_path):
         "num_attention_heads": 1,
         "image_size": 32,
     }
-    config = transformers.Gemma3Config(
-        text_config=tiny.oracle("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4
-    )
+    text = tiny.oracle("gemma3_text").config.to_dict() | {"final_logit_softcapping": 1.0}  # which it does not apply
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(tiny.oracle("gemma3_text").model.state_dict())
     whole.save_pretrained(tmp_path)
@@ -143,7 +150,7 @@ def test_narrow_files_are_computed_in_float32(stored, fits, tmp_path, monkeypatc
     load(tmp_path / "wide", dtype=stored).save_pretrained(tmp_path / "narrow")
     expected = load(tmp_path / "narrow", dtype=torch.float32, attn_implementation="eager")(torch.tensor([tiny.IDS]))
     if not fits:
-        monkeypatch.setattr("pathalg.loading.checkpoint.physical_memory", lambda: 1000)
+        monkeypatch.setattr("pathalg.memory.physical_memory", lambda: 1000)
     model = pa.load(tmp_path / "narrow", dtype="bfloat16" if stored == torch.bfloat16 else "float32")
     assert model.weights().network.embed.dtype == (torch.float32 if fits and stored == torch.float16 else stored)
     assert (our_logits(model, tiny.IDS) - expected.logits[0]).abs().max() < 1e-4
@@ -159,66 +166,6 @@ def test_a_model_in_memory_is_copied_and_left_alone():
     assert all(torch.equal(before[key], state[key]) for key in state)
     before["embed.W_E"].data.zero_()
     assert pa.trace(model, tiny.IDS, 3).output == pa.trace(tiny.load_lens(), tiny.IDS, 3).output
-
-
-class Bridge(torch.nn.Module):
-    """What is used of a TransformerLens 4 bridge, around a transformers model."""
-
-    def __init__(self, inner, tampered):
-        super().__init__()
-        self.original_model, self.tampered, self.cfg = inner, tampered, type("Config", (), {"model_name": "bridge"})
-
-    def tl_parameters(self):
-        raise AssertionError("only families with fused QKV are read this way")
-
-    def forward(self, ids, **_):
-        return self.original_model(ids).logits * (2 if self.tampered else 1)
-
-
-def test_a_bridge_is_checked_against_its_own_output():
-    model = pa.load(Bridge(tiny.oracle("llama"), tampered=False))
-    assert (our_logits(model, tiny.IDS) - tiny.logits("llama", tiny.IDS)).abs().max() < 1e-4
-    with pytest.raises(pa.PathalgError, match="its own output"):
-        pa.load(Bridge(tiny.oracle("llama"), tampered=True))
-
-
-class SplitBridge(torch.nn.Module):
-    """A bridge around GPT-2. It has split the fused Q, K and V into weights of its own, which have since been
-    edited, so the model inside it is out of date."""
-
-    def __init__(self, edited):
-        super().__init__()
-        self.original_model, self.edited = tiny.oracle("gpt2"), edited
-        sizes = {"n_layers": 2, "n_heads": 2, "d_model": 24, "d_head": 12, "d_mlp": 20, "n_ctx": 16, "d_vocab": 20}
-        self.cfg = SimpleNamespace(model_name="bridge", normalization_type="LN", act_fn="gelu_new", **sizes)
-
-    def tl_parameters(self):
-        inner = self.edited.transformer
-        state = {"embed.W_E": inner.wte.weight, "pos_embed.W_pos": inner.wpe.weight, "unembed.W_U": inner.wte.weight.T}
-        state |= {"ln_final.w": inner.ln_f.weight, "ln_final.b": inner.ln_f.bias}
-        for i, block in enumerate(inner.h):
-            fused, out, mlp = block.attn.c_attn, block.attn.c_proj, block.mlp
-            own = {"attn.W_O": out.weight.view(2, 12, 24), "attn.b_O": out.bias}
-            for port, weight, bias in zip("QKV", fused.weight.chunk(3, 1), fused.bias.chunk(3), strict=True):
-                own[f"attn.W_{port}"] = weight.unflatten(1, (2, 12)).transpose(0, 1)
-                own[f"attn.b_{port}"] = bias.view(2, 12)
-            for name, linear in (("in", mlp.c_fc), ("out", mlp.c_proj)):
-                own |= {f"mlp.W_{name}": linear.weight, f"mlp.b_{name}": linear.bias}
-            for name, norm in (("ln1", block.ln_1), ("ln2", block.ln_2)):
-                own |= {f"{name}.w": norm.weight, f"{name}.b": norm.bias}
-            state |= {f"blocks.{i}.{key}": tensor for key, tensor in own.items()}
-        return state
-
-    def forward(self, ids, **_):
-        return self.edited(ids).logits
-
-
-def test_a_bridge_that_has_split_its_fused_qkv_is_read_from_its_own_weights():
-    edited = copy.deepcopy(tiny.oracle("gpt2"))
-    edited.transformer.h[0].attn.c_attn.weight[:, 48:60] *= -1
-    expected = edited(torch.tensor([tiny.IDS])).logits[0]
-    assert (expected - tiny.logits("gpt2", tiny.IDS)).abs().max() > 0.1
-    assert (our_logits(pa.load(SplitBridge(edited)), tiny.IDS) - expected).abs().max() < 1e-4
 
 
 def test_scores_far_below_zero_never_let_attention_see_the_future():

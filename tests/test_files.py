@@ -1,5 +1,4 @@
 import os
-import pickle
 import shutil
 import stat
 from pathlib import Path
@@ -11,33 +10,6 @@ from hypothesis import strategies as st
 
 import pathalg as pa
 from pathalg import files
-
-
-def overwrite_and_backdate(file):
-    before = file.stat()
-    file.write_bytes(b"wxyz")
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda file: file.write_bytes(b"wxyz"),
-        overwrite_and_backdate,
-        lambda file: files.write(file, b"wxyz"),
-        lambda file: os.truncate(file, 1),
-        lambda file: file.unlink(),
-    ],
-)
-def test_any_change_to_a_file_is_noticed(change, tmp_path):
-    file = tmp_path / "weights.pt"
-    file.write_bytes(b"abcd")
-    verify = pickle.loads(pickle.dumps(files.Unchanged(file).verify))
-    file.read_bytes()
-    verify()
-    change(file)
-    with pytest.raises(pa.PathalgError, match=r"weights\.pt has been changed"):
-        verify()
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664])

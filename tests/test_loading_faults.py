@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import json
 import os
 import subprocess
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import pathalg as pa
+from pathalg.errors import NoFamily
 
 
 @pytest.fixture
@@ -38,6 +41,21 @@ def edit_config(folder, **fields):
         ({"rope_parameters": {"rope_type": "longrope"}}, "rotary type 'longrope'"),
         ({"model_type": "phi3", "rope_scaling": {"type": "yarn"}}, "rotary type 'longrope'"),
         ({"model_type": "phi", "qk_layernorm": True}, "qk_layernorm"),
+        ({"model_type": "gpt_neox", "rotary_pct": 0.5, "head_dim": 4}, "the config field 'head_dim'"),
+        ({"per_layer_config": {"0": {"hidden_act": "relu"}}}, "differ by layer"),
+        ({"model_type": None, **tiny.lens()[1], "clip_qkv": 8.0}, "clip_qkv.*by its hub name"),
+        ({"model_type": None, **tiny.lens()[1], "rotary_scaling_factor": 8}, "rotary_scaling_factor"),
+    ],
+)
+def test_what_no_family_covers_is_named_before_any_weight_is_read(folder, fields, says):
+    edit_config(folder, **fields)
+    with pytest.raises(NoFamily, match=says):
+        pa.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
         ({"num_hidden_layers": 10**9}, "from 0 to 256"),
         ({"num_hidden_layers": 3}, "are missing"),
@@ -46,10 +64,11 @@ def edit_config(folder, **fields):
         ({"num_key_value_heads": 4}, "do not divide"),
     ],
 )
-def test_an_unsupported_or_wrong_config_is_named(folder, fields, says):
+def test_a_wrong_config_is_named(folder, fields, says):
     edit_config(folder, **fields)
-    with pytest.raises(pa.PathalgError, match=says):
+    with pytest.raises(pa.PathalgError, match=says) as raised:
         pa.trace(pa.load(folder), [1, 2])
+    assert not isinstance(raised.value, NoFamily)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +127,12 @@ def hub():
             asked.append(self.path)
             name, body = self.path.split("/")[2], b'{"model_type": "gpt2", "n_layer": 1, "n_head": 2}'
             faults = {"gated": (403, "GatedRepo"), "misspelt": (404, "RepoNotFound"), "down": (418, "")}
-            status, code = (faults | {"forbidden": (403, "")}).get(name, (200, ""))
+            faults |= {"forbidden": (403, ""), "expired": (401, ""), "unbranched": (404, "RevisionNotFound")}
+            status, code = faults.get(name, (200, "") if self.path.endswith("/config.json") else (404, "EntryNotFound"))
             self.send_response(status)
             for key, value in {
                 "X-Error-Code": code,
+                "X-Error-Message": "Invalid credentials in Authorization header" * (name == "expired"),
                 "X-Repo-Commit": "a" * 40,
                 "ETag": '"1"',
                 "Content-Length": len(body),
@@ -136,28 +157,55 @@ def hub():
     [
         ("gated", 0, "is gated"),
         ("misspelt", 0, "Check the spelling"),
-        ("down", 0, "cannot be reached"),
-        ("fine", 1, "offline mode"),
+        ("down", 0, "status 418"),
+        ("expired", 0, "rejects your access token"),
+        ("unbranched", 0, "no revision 'v2'"),
+        ("fine", 1, "revision 'v2': it is not in the cache, and offline mode"),
         ("forbidden", 0, "give your token permission"),
         ("fine", 0, ""),
         ("fine/runs/step-10", 0, ""),
     ],
 )
-def test_the_hub(hub, name, offline, says, tmp_path):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    environment |= {
-        "HF_ENDPOINT": hub[0],
-        "HF_HOME": str(tmp_path),
-        "HF_HUB_OFFLINE": str(offline),
-        "NO_PROXY": "127.0.0.1",
-    }
-    command = [sys.executable, "-m", "pathalg", "expand", f"us/{name}", "order 1", "--count", "--revision", "v2"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == ((2, "") if says else (0, "4\n")), done.stderr
-    assert says in done.stderr
-    assert "Traceback" not in done.stderr
+def test_the_hub(hub, name, offline, says, cli, monkeypatch):
+    template = hub[0] + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": hub[0], "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": bool(offline)}
+    for key, value in (settings | {"HF_HUB_CACHE": "cache", "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{key}", value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    status, text, errors = cli("expand", f"us/{name}", "order 1", "--count", "--revision", "v2")
+    assert (status, text) == ((2, "") if says else (0, "4\n")), errors
+    assert says in " ".join(errors.split())
     assert says or f"/us/fine/resolve/v2{name.removeprefix('fine')}/config.json" in map(unquote, hub[1])
+    assert says or pa.load(f"us/{name}", revision="v2").revision == "a" * 40
     assert not any("safetensors" in path or "tokenizer" in path for path in hub[1])
+
+
+def test_a_path_that_exists_is_never_looked_up_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("the hub was asked"))
+    (tmp_path / "runs" / "latest").mkdir(parents=True)
+    with pytest.raises(pa.PathalgError, match=r"runs/latest has no config\.json"):
+        pa.load("runs/latest")
+
+
+def test_expanding_imports_neither_torch_nor_transformers_and_a_bundled_model_needs_only_torch(folder):
+    edit_config(folder, a_note="from training")
+    script = f"""
+import sys, pathalg as pa
+pa.expand({str(folder)!r}).count()
+assert not {{"torch", "transformers"}} & set(sys.modules)
+pa.trace("two-layer", "The cat", " sat")
+assert "transformers" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_row_is_measured_against_the_memory_of_its_own_device(monkeypatch):
+    executor = copy.copy(pa.trace(tiny.model("gpt2"), tiny.IDS, 3, 4).executor)
+    executor.weights, executor.memory = dataclasses.replace(executor.weights, device=torch.device("cuda:0")), 0
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10, 1000))
+    with pytest.raises(pa.PathalgError, match="more than the device cuda:0 has"):
+        executor.shares()
 
 
 def test_a_whole_model_is_read_from_a_folder_of_a_cached_repository(tmp_path):
@@ -206,13 +254,13 @@ def test_a_damaged_ranking_loads_or_gives_our_own_error(tmp_path_factory, data):
         assert "r.json" in str(error)
 
 
-def test_a_revision_or_config_that_cannot_apply_is_warned_of(folder):
+def test_a_revision_or_config_that_cannot_apply_is_refused(folder):
     for model in ("induction", "2x2", folder, str(folder), pa.load("induction"), tiny.oracle("llama")):
-        with pytest.warns(pa.PathalgWarning, match="has no revisions"):
+        with pytest.raises(pa.PathalgError, match="has no revisions"):
             pa.load(model, revision="step1000")
     for model in ("2x2", pa.load("induction")):
-        with pytest.warns(pa.PathalgWarning, match="keeps its own config"):
-            assert pa.load(model, config={"n_layers": 3}).n_layers == 2
+        with pytest.raises(pa.PathalgError, match="keeps its own config"):
+            pa.load(model, config={"n_layers": 3})
 
 
 def test_a_folder_is_not_compared_with_a_revision_of_itself(folder, cli):

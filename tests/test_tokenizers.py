@@ -10,8 +10,9 @@ import transformers
 from conftest import hub_model
 
 import pathalg as pa
-from pathalg.loading import store
+from pathalg.loading import source
 from pathalg.loading.chat import chat_text
+from pathalg.loading.tokenizer_file import CLASSES, read_directly
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = "<|endoftext|>"
@@ -30,7 +31,8 @@ def letters(folder, family="llama", adds=False, **settings):
     if adds:
         backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     backend.save(str(folder / "tokenizer.json"))
-    edit(folder / "tokenizer_config.json", **settings)
+    if settings:
+        edit(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", **settings)
     return folder
 
 
@@ -42,7 +44,7 @@ def letters(folder, family="llama", adds=False, **settings):
         ("llama", {"bos_token": "<s>", "eos_token": END, "adds": True}, ["<s>"], "<s>"),
         ("llama", {"bos_token": "<s>", "eos_token": END}, [], "<s>"),
         ("llama", {"bos_token": None, "eos_token": END}, [], END),
-        ("qwen2", {"bos_token": None, "eos_token": END}, [], END),
+        ("qwen3", {"bos_token": None, "eos_token": END}, [], END),
         ("qwen2", {}, [], END),
     ],
 )
@@ -85,24 +87,92 @@ def pairs(tmp_path):
     return tmp_path
 
 
+def assert_same_as_auto_tokenizer(ours, name):
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    assert ours.encode(TEXT) == theirs.encode(TEXT, add_special_tokens=False)
+    assert (ours.bos, ours.eos) == (theirs.bos_token_id, theirs.eos_token_id)
+    assert ours.adds_bos == (theirs.encode("a") != theirs.encode("a", add_special_tokens=False))
+    return theirs
+
+
+def assert_same_pipeline(ours, theirs):
+    """Tokenizers with the same parts give the same ids for every text."""
+    one, other = json.loads(ours.backend.to_str()), json.loads(theirs.backend_tokenizer.to_str())
+    for parts in (one, other):
+        parts["model"] = {key: value for key, value in parts["model"].items() if value}
+        del parts["post_processor"]
+    assert [key for key in one if one[key] != other[key]] == []
+
+
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "GPT2Tokenizer", None])
-def test_vocab_and_merges_are_split_as_their_class_says(kind, pairs):
-    expected = getattr(transformers, kind or "Qwen2Tokenizer").from_pretrained(pairs)
+def test_a_tokenizer_with_no_tokenizer_json_is_read_by_transformers(kind, pairs):
     edit(pairs / "tokenizer_config.json", tokenizer_class=kind)
-    assert pa.load(pairs).need_tokenizer().encode(TEXT) == expected.encode(TEXT, add_special_tokens=False)
+    assert_same_as_auto_tokenizer(pa.load(pairs).need_tokenizer(), pairs)
 
 
-def test_vocab_and_merges_of_an_unknown_class_are_refused(pairs):
-    edit(pairs / "tokenizer_config.json", tokenizer_class="CLIPTokenizer")
-    with pytest.raises(pa.PathalgError, match="'CLIPTokenizer' splits text"):
-        pa.trace(pa.load(pairs), "a")
+def with_tokenizer_json(folder, family, declared):
+    """Its pipeline is one that no class of transformers has."""
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE.from_file(*(str(folder / f) for f in ("vocab.json", "merges.txt")))
+    )
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(use_regex=False)
+    backend.add_special_tokens([END, "<|padding|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    tiny.oracle(family).save_pretrained(folder)
+    settings = {"tokenizer_class": f"{declared}TokenizerFast" if declared else None, "model_max_length": 16}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(("family", "declared"), CLASSES)
+def test_a_file_that_is_read_directly_gives_what_auto_tokenizer_does(family, declared, pairs):
+    with_tokenizer_json(pairs, family, declared)
+    model = pa.load(pairs)
+    assert read_directly(model.origin.tokenizer, "toy")
+    assert_same_pipeline(model.need_tokenizer(), assert_same_as_auto_tokenizer(model.need_tokenizer(), pairs))
+
+
+@pytest.mark.xdist_group("hub")
+@pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m", SMOL])
+def test_real_tokenizers_are_read_directly_as_auto_tokenizer_reads_them(name):
+    model = hub_model(name)
+    assert read_directly(model.origin.tokenizer, name)
+    assert_same_pipeline(model.need_tokenizer(), assert_same_as_auto_tokenizer(model.need_tokenizer(), name))
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("tokenizer_config.json", {"add_prefix_space": True}),
+        ("tokenizer_config.json", {"split_special_tokens": True}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"500": {"content": "<tool>", "special": False}}}),
+        ("tokenizer_config.json", {"additional_special_tokens": ["<tool>"]}),
+        ("special_tokens_map.json", {"bos_token": "<|im_start|>"}),
+        ("added_tokens.json", {"<tool>": 500}),
+    ],
+)
+def test_what_other_files_add_to_tokenizer_json_is_heeded(file, settings, pairs):
+    with_tokenizer_json(pairs, "gpt2", "GPT2")
+    before = pa.load(pairs).need_tokenizer().encode(TEXT)
+    edit(pairs / file, **settings)
+    ours = pa.load(pairs).need_tokenizer()
+    assert_same_as_auto_tokenizer(ours, pairs)
+    assert ours.encode(TEXT) != before
+    assert len(ours.spans(TEXT)) == len(ours.encode(TEXT))
+
+
+def test_settings_with_no_vocabulary_are_no_tokenizer(tmp_path):
+    tiny.oracle("gpt2").save_pretrained(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", model_max_length=16)
+    with pytest.raises(pa.PathalgError, match="has no tokenizer"):
+        pa.trace(tmp_path, "a")
 
 
 def test_a_bundled_models_damaged_tokenizer_is_reported_under_its_name(tmp_path, monkeypatch):
-    shutil.copytree(store.BUNDLE / "zero-layer", tmp_path / "zero-layer")
+    shutil.copytree(source.BUNDLE / "zero-layer", tmp_path / "zero-layer")
     (tmp_path / "text").mkdir()
     (tmp_path / "text" / "tokenizer.json").write_text("{")
-    monkeypatch.setattr(store, "BUNDLE", tmp_path)
+    monkeypatch.setattr(source, "BUNDLE", tmp_path)
     with pytest.raises(pa.PathalgError, match="zero-layer's tokenizer is damaged"):
         pa.trace("zero-layer", "a")
 
@@ -159,6 +229,17 @@ def test_a_chat_template_is_found_wherever_it_is_kept(place, pairs):
     assert_chats_match(pa.load(pairs, tokenizer=oracle if place == "memory" else None), oracle)
 
 
+def test_a_template_takes_options_and_never_sees_the_real_date(tmp_path):
+    template = """\n {% if strftime_now is defined %}{{ strftime_now("%A %-d %b %Y") }}{% endif %}
+{% if enable_thinking is false %}!{% endif %}"""
+    tokenizer = pa.load(letters(tmp_path, chat_template=template)).need_tokenizer()
+    assert chat_text(tokenizer, [USER], "toy") == "\nFriday 26 Jul 2024"
+    assert chat_text(tokenizer, [USER], "toy", {"enable_thinking": False}) == "\nFriday 26 Jul 2024!"
+    for option in ("enable_thought", "tokenize"):
+        with pytest.raises(pa.PathalgError, match=f"has no option '{option}'"):
+            chat_text(tokenizer, [USER], "toy", {option: False})
+
+
 @pytest.mark.parametrize(
     ("template", "messages", "says"),
     [
@@ -172,7 +253,7 @@ def test_a_chat_template_is_found_wherever_it_is_kept(place, pairs):
         ("{{ raise_exception('roles must alternate') }}", [USER], "roles must alternate"),
         ("{% if %}", [USER], "chat template fails"),
         ("{{ messages.pop() }}", [USER], "unsafe"),
-        ("{{ messages[0].content }}", CHATS[2], "cannot be continued"),
+        ("{{ messages[0].content }}", CHATS[2], "final message does not appear"),
     ],
 )
 def test_a_chat_that_cannot_be_written_is_refused(template, messages, says, tmp_path):

@@ -22,7 +22,7 @@ from pathalg.cli.options import (
     switch,
 )
 from pathalg.errors import PathalgError
-from pathalg.loading.store import is_on_hub
+from pathalg.loading.load import is_on_hub
 from pathalg.questions.tables.cells import parse_ids
 from pathalg.results.explanation import GROUPS, NEEDS_BASELINE, ROUTES
 

@@ -6,7 +6,7 @@ from typer import Option
 
 import pathalg as pa
 from pathalg.cli.options import Json
-from pathalg.loading.store import BUNDLED
+from pathalg.loading.source import BUNDLED
 from pathalg.results.table import SCHEMA, Table, dumps
 from pathalg.text import wrapped
 

@@ -12,7 +12,7 @@ from pathalg.engine.measures import Measure
 from pathalg.engine.ranks import Ranks
 from pathalg.errors import PathalgError
 from pathalg.layers.weights import Weights
-from pathalg.memory import gigabytes, physical_memory
+from pathalg.memory import device_memory, gigabytes
 from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
 from pathalg.paths.positions import Template, template
@@ -93,7 +93,6 @@ class Executor:
             yield self.batch(rows, whole)
 
     def batch(self, rows: range, whole: bool = False) -> Batch:
-        self.weights.verify()
         if (rows, whole) in self._kept:
             return self._kept[rows, whole]
         batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, whole)
@@ -106,9 +105,10 @@ class Executor:
     def shares(self, vectors: int = 0, whole: bool = False) -> list[range]:
         """This rank's rows, cut into batches."""
         need = self.largest_row(vectors, whole)  # of any rank's rows, so that all ranks refuse together
-        if need > max(physical_memory(), self.memory):
+        place = "the machine" if self.weights.device.type == "cpu" else f"the device {self.weights.device}"
+        if need > max(device_memory(self.weights.device), self.memory):
             raise PathalgError(
-                f"this needs about {gigabytes(need)} for one row, more than the machine "
+                f"this needs about {gigabytes(need)} for one row, more than {place} "
                 "has: use a shorter prompt, or a pattern with fewer states"
             )
         mine, sizes = self.ranks.share(len(self.rows)), self._sizes(whole)

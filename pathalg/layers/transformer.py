@@ -31,7 +31,6 @@ def embed(
 ) -> Embedded:
     """`runs` is [run][batch], and sequence b has `before[b]` slots of padding ahead of it. Padding copies the
     token beside it, and nothing attends to it."""
-    weights.verify()
     network, like = weights.network, torch.empty(0, dtype=weights.dtype, device=weights.device)
     length = max(pad + len(tokens) for pad, tokens in zip(before, runs[0], strict=True))
 

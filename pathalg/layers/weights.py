@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pathalg.layers.network import Network
-from pathalg.model.dictionary import Dictionary, in_memory
+from pathalg.model.dictionary import Dictionary
 
 if TYPE_CHECKING:
     import torch
@@ -18,5 +17,4 @@ class Weights:
     network: Network[torch.Tensor]
     dtype: torch.dtype  # of the arithmetic; a tensor may be stored narrower, or on another device
     device: torch.device
-    verify: Callable[[], None] = in_memory  # raises if a mapped file has changed since it was opened
     dictionaries: tuple[Dictionary[torch.Tensor], ...] = ()

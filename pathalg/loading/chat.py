@@ -1,67 +1,90 @@
-"""A conversation -> the text that a chat model was trained to read, by the model's own template.
-
-A template is a program that comes with a checkpoint, so it runs in jinja2's sandbox. It is given the names that
-transformers gives it, and so writes the same text.
-"""
+"""From a conversation to the text that a chat model was trained to read, as transformers writes it."""
 
 from __future__ import annotations
 
+import inspect
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.files import reason
 from pathalg.text import visible
 
 if TYPE_CHECKING:
-    from jinja2 import Template
-
     from pathalg.loading.tokenizer import Tokenizer
 
-# Marks where a final assistant message stops. Its own space shows whether the template trims messages.
-_STOP = "PATHALG_MESSAGE_STOPS_HERE "
+# Some templates write today's date into the prompt. They are told that it is this one, which Llama 3's falls back on.
+TODAY = datetime(2024, 7, 26)
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
-def chat_text(tokenizer: Tokenizer, messages: object, model_name: str) -> str:
+def chat_text(
+    tokenizer: Tokenizer, messages: object, model_name: str, options: Mapping[str, object] | None = None
+) -> str:
     """The text up to where the assistant writes next: a new turn, or the rest of a final assistant message.
 
-    It holds every special token that it needs, so no start token should be added to it.
+    `options` are variables of the template, such as enable_thinking. The text holds every special token that it
+    needs, so no start token should be added to it.
     """
-    conversation, source = _conversation(messages), _source(tokenizer, model_name)
-    last = conversation[-1]
-    continued = last["role"] == "assistant"
-    if continued:
-        last["content"] = _marked(last.get("content"))
+    conversation, original = _conversation(messages), tokenizer.in_transformers()
+    options = {} if options is None else options
+    if not isinstance(options, Mapping):
+        raise PathalgError(f"the chat options are {brief(options)}: give a dict, such as {{'enable_thinking': False}}")
+    template = _template(tokenizer, options, model_name)
+    reserved = inspect.signature(original.apply_chat_template).parameters.keys() - {"tools", "documents"}
+    for option in options:
+        if option in {*reserved, "messages"} or not re.search(rf"\b{re.escape(str(option))}\b", template):
+            raise PathalgError(f"{model_name}'s chat template has no option {brief(option)}: check it, or leave it out")
+    continued = conversation[-1]["role"] == "assistant"
     try:
-        text = _compiled(source).render(
-            tokenizer.special_tokens,
-            messages=conversation,
+        text: str = original.apply_chat_template(
+            conversation,
+            chat_template=_fixed_clock() + template,
             add_generation_prompt=not continued,
-            tools=None,
-            documents=None,
+            continue_final_message=continued,
+            tokenize=False,
+            **options,
         )
     except Exception as error:  # a template can raise anything
         raise PathalgError(
             f"{model_name}'s chat template fails on these messages ({visible(reason(error))[:300]}): "
             "change the messages, or write the prompt as text"
         ) from None
-    if not continued:
-        return text
-    before, mark, after = text.rpartition(_STOP.strip())
-    if not mark:
+    return text
+
+
+def _fixed_clock() -> str:
+    """A line of jinja that writes nothing, and hides transformers' `strftime_now` with one that gives `TODAY`.
+
+    transformers lets no Python function into a template, so it is a macro that fills in each of strftime's codes.
+    """
+    codes = {f"%{letter}": TODAY.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpRSTwxXyYzZ"}
+    codes |= {f"%-{letter}": str(int(codes[f"%{letter}"])) for letter in "dHIjmMS"}
+    filled = "".join(f" | replace({code!r}, {text!r})" for code, text in codes.items())
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n"
+
+
+def _template(tokenizer: Tokenizer, options: Mapping[str, object], model_name: str) -> str:
+    original = tokenizer.in_transformers()
+    templates = getattr(original, "chat_template", None)
+    if isinstance(templates, dict) and templates and "default" not in templates:
         raise PathalgError(
-            f"{model_name}'s chat template leaves out the final assistant message, so it cannot be continued: "
-            "end with a user message, or write the prompt as text"
+            f"{model_name} has the chat templates {brief(list(templates))}, and none is named 'default': "
+            "save the one to use as chat_template.jinja beside the tokenizer"
         )
-    return before if after.startswith(" ") else before.rstrip()
+    if templates:
+        return str(original.get_chat_template(tools=options.get("tools")))
+    # A model that also sees images may keep its template in a file that only its processor reads.
+    if tokenizer.source and (template := tokenizer.source.json("chat_template.json").get("chat_template")):
+        return str(template)
+    raise PathalgError(f"{model_name} has no chat template: write the prompt as text, or use a chat model")
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:
-    """A checked copy, made of plain data, since a template can call the methods of whatever it is given."""
+    """A checked copy, made of plain data. A template would write a malformed message as an empty one."""
     if not isinstance(messages, list | tuple) or not messages:
         raise PathalgError(f"the messages are {brief(messages)}: give a list of one or more, such as {_EXAMPLE}")
     conversation = []
@@ -85,61 +108,3 @@ def _is_content(content: object) -> bool:
     if isinstance(content, list) and content:
         return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
     return isinstance(content, str)
-
-
-def _marked(content: Any) -> Any:
-    if content is None:
-        raise PathalgError("the final assistant message has no content to continue: give it some, or leave it out")
-    return content + _STOP if isinstance(content, str) else [*content[:-1], _marked_part(content[-1])]
-
-
-def _marked_part(part: dict[str, Any]) -> dict[str, Any]:
-    return part | {"text": part["text"] + _STOP}
-
-
-def _source(tokenizer: Tokenizer, model_name: str) -> str:
-    found = tokenizer.chat_template
-    if isinstance(found, list):
-        found = {str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)}
-    if isinstance(found, dict) and found and "default" not in found:
-        raise PathalgError(
-            f"{model_name} has the chat templates {brief(list(found))}, and none is named 'default': "
-            "save the one to use as chat_template.jinja beside the tokenizer"
-        )
-    source = found.get("default") if isinstance(found, dict) else found
-    if not isinstance(source, str) or not source:
-        raise PathalgError(f"{model_name} has no chat template: write the prompt as text, or use a chat model")
-    return source
-
-
-@lru_cache(8)
-def _compiled(source: str) -> Template:
-    from jinja2 import TemplateError, ext, nodes, parser, sandbox
-
-    class Generation(ext.Extension):
-        """{% generation %} marks the assistant's words for training, and writes them as they are."""
-
-        tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-    def raise_exception(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def tojson(
-        value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-    ) -> str:
-        """jinja2's own filter would escape HTML and sort the keys."""
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals |= {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda format: datetime.now().strftime(format),
-    }
-    return environment.from_string(source)

@@ -1,10 +1,10 @@
-"""Weight files -> the tensors that a blueprint names. No code in a checkpoint is ever run."""
+"""From files of weights to the tensors that a blueprint names. No code in a checkpoint is ever run."""
 
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,91 +14,68 @@ from torch import Tensor
 
 from pathalg.arguments import choose
 from pathalg.errors import PathalgError, brief
-from pathalg.files import Unchanged, read_object, reason, shown
+from pathalg.files import read_object, reason, shown
 from pathalg.isolation import plain_torch
 from pathalg.layers.network import Network, RotarySettings
 from pathalg.layers.weights import Weights
 from pathalg.loading.blueprint import Blueprint, Param
-from pathalg.loading.store import Store
-from pathalg.memory import physical_memory
+from pathalg.loading.source import Source
+from pathalg.memory import device_memory
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 _FLOATS = (*DTYPES.values(), torch.float16)
 
 
-# Pages of a mapped file count as memory until the mapping is closed, so it is renewed after this many bytes.
-_REMAP_BYTES = 2**27
-
-
-class WeightsFile:
-    """A file whose tensors are mapped where its format allows, and then cost nothing until they are read."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.unchanged = path, Unchanged(path)
-        self._open: dict[str, Tensor] = {}
-        self._bytes_read = 0
-
-    def tensors(self) -> tuple[dict[str, Tensor], bool]:
-        """The tensors, and whether they are mapped."""
-        try:
-            if self.path.suffix == ".safetensors":
-                with safe_open(self.path, "pt") as opened:
-                    return {name: opened.get_tensor(name) for name in list(opened.keys())}, True
-            with self.path.open("rb") as stream:
-                zipped = stream.read(2) == b"PK"
-            state = torch.load(self.path, "cpu", weights_only=True, mmap=zipped)
-        except Exception as error:  # the readers raise many kinds
-            if "unsupported global" in str(error).lower():
-                raise PathalgError(
-                    f"{shown(self.path)} holds pickled objects, which are never run: save its state dict alone"
-                ) from None
-            cause = reason(error).split(". ")[0]
-            raise PathalgError(
-                f"{shown(self.path)} is truncated or damaged ({cause}): fetch or save it again"
-            ) from None
-        return _state_dict(state, shown(self.path)), zipped
-
-    def copy(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        self.unchanged.verify()
-        self._open = self._open or self.tensors()[0]
-        source = self._open[name]
-        self._bytes_read += source.nbytes
-        if self._bytes_read > _REMAP_BYTES:
-            self._open, self._bytes_read = {}, 0
-        return source.to(device, dtype, copy=True)
-
-
 @dataclass(frozen=True)
 class Stored:
+    """A tensor as its checkpoint holds it. One that is mapped from a `file` costs no memory until it is read."""
+
     tensor: Tensor
-    file: WeightsFile | None = None  # if the tensor is mapped from one
-    key: str = ""  # its name there
+    file: Path | None = None
+    key: str = ""  # its name in the file
 
     def held(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """In memory, where no change to a file reaches it."""
-        return self.tensor.to(device, dtype) if self.file is None else self.file.copy(self.key, device, dtype)
+        """The tensor in memory, where no later change to a file reaches it."""
+        if self.file is None or self.file.suffix != ".safetensors":
+            return self.tensor.to(device, dtype, copy=self.file is not None)
+        # Pages that have been read count as memory until their mapping is closed, so each tensor gets its own.
+        with safe_open(self.file, "pt") as opened:
+            tensor: Tensor = opened.get_tensor(self.key)
+            return tensor.to(device, dtype, copy=True)
 
 
-def stored_in(store: Store) -> dict[str, Stored]:
+def stored_in(source: Source) -> dict[str, Stored]:
+    """The tensors of a folder or repository, from the files that transformers or TransformerLens would read."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if file := store.find(name):
+        if file := source.find(name):
             return read_file(file)
-        if index := store.find(f"{name}.index.json"):
-            return _read_shards(store, index)
-    if file := store.find("model_final.pth"):
+        if index := source.find(f"{name}.index.json"):
+            return _read_shards(source, index)
+    if file := source.find("model_final.pth"):
         return read_file(file)
-    finals = [name for name in store.listing() if name.endswith("final.pth")]
-    if len(finals) == 1 and (file := store.find(finals[0])):
+    finals = [name for name in source.listing() if name.endswith("final.pth")]
+    if len(finals) == 1 and (file := source.find(finals[0])):
         return read_file(file)
-    raise store.missing("weights", "it needs model.safetensors, pytorch_model.bin or one file ending in final.pth")
+    raise source.missing("weights", "it needs model.safetensors, pytorch_model.bin or one file ending in final.pth")
 
 
 @plain_torch()
 def read_file(path: Path) -> dict[str, Stored]:
-    file = WeightsFile(path)
-    tensors, mapped = file.tensors()
-    file.unchanged.verify()
-    return {key: Stored(tensor, file if mapped else None, key) for key, tensor in tensors.items()}
+    """The tensors of a safetensors or PyTorch file, mapped where its format allows."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as opened:
+                return {key: Stored(opened.get_tensor(key), path, key) for key in list(opened.keys())}
+        mapped = zipfile.is_zipfile(path)  # the format of torch 1.5 and before cannot be mapped
+        state = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+    except Exception as error:  # the readers raise many kinds
+        if "unsupported global" in str(error).lower():
+            raise PathalgError(
+                f"{shown(path)} holds pickled objects, which are never run: save its state dict alone"
+            ) from None
+        cause = reason(error).split(". ")[0]
+        raise PathalgError(f"{shown(path)} is truncated or damaged ({cause}): fetch or save it again") from None
+    return {key: Stored(t, path if mapped else None, key) for key, t in _state_dict(state, shown(path)).items()}
 
 
 @plain_torch()
@@ -122,15 +99,15 @@ def _state_dict(state: object, name: str) -> dict[str, Tensor]:
     return {str(key): t.detach() for key, t in state.items()}
 
 
-def _read_shards(store: Store, index: Path) -> dict[str, Stored]:
+def _read_shards(source: Source, index: Path) -> dict[str, Stored]:
     shards = read_object(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
         raise PathalgError(f"{shown(index)} has no weight_map from tensors to files: fetch it again")
     stored: dict[str, Stored] = {}
     for shard in sorted(set(shards.values())):
-        file = store.find(shard) if PurePosixPath(shard).name == shard else None
+        file = source.find(shard) if PurePosixPath(shard).name == shard else None
         if file is None:
-            raise store.missing(f"shard {brief(shard)}, which its index lists", "fetch the model again")
+            raise source.missing(f"shard {brief(shard)}, which its index lists", "fetch the model again")
         stored |= read_file(file)
     return stored
 
@@ -151,17 +128,18 @@ def parse_device(name: object) -> torch.device:
 
 @plain_torch()
 def assemble(
-    plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch.dtype, device: torch.device
+    plan: Blueprint, stored: dict[str, Stored], name: str, dtype: torch.dtype | None, device: torch.device
 ) -> Weights:
     """Weights that fit in memory become the model's own copy.
 
-    Otherwise the matrices stay as the file has them, and are converted and moved as they are used.
+    Otherwise the matrices stay as the file has them, and are converted and moved as they are used. With no
+    `dtype` they also stay as they are, and the arithmetic is in float32.
     """
+    check_tensors(plan, stored, name)
     stored = _unprefixed(plan, stored)
-    _check(plan, stored, name)
-    size = sum(s.tensor.numel() for s in stored.values()) * dtype.itemsize
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else physical_memory()
-    fits, arithmetic = size < 0.6 * room, torch.promote_types(dtype, torch.float32)
+    numbers = sum(entry.tensor.numel() for entry in stored.values())
+    fits = dtype is not None and numbers * dtype.itemsize < 0.6 * device_memory(device, free=True)
+    arithmetic = torch.promote_types(dtype or torch.float32, torch.float32)
     whole: dict[str, Tensor] = {}
     uses = Counter(_present(param, stored).name for param in _params(plan.network))
 
@@ -170,7 +148,7 @@ def assemble(
         if entry.tensor.ndim < 2:  # vectors are small, and keep the precision of the arithmetic
             result = entry.held(device, arithmetic)
         else:
-            result = entry.held(device, dtype) if fits else entry.tensor
+            result = entry.held(device, dtype) if fits and dtype else entry.tensor
         if not bool(torch.stack(torch.aminmax(result)).isfinite().all()):
             raise PathalgError(
                 f"{name}'s tensor {key} has NaN or infinite values: use an earlier or a fresh checkpoint"
@@ -191,14 +169,7 @@ def assemble(
         return tensor.contiguous() if fits and gaps else tensor
 
     network: Network[Tensor] = _mapped(plan.network, fetch)
-    files = tuple({entry.file.unchanged: None for entry in stored.values() if entry.file})
-    _verify(files)
-    return Weights(network, arithmetic, device, partial(_verify, () if fits else files))
-
-
-def _verify(files: tuple[Unchanged, ...]) -> None:
-    for file in files:
-        file.verify()
+    return Weights(network, arithmetic, device)
 
 
 def explained(plan: Blueprint, stored: dict[str, Stored]) -> dict[str, Stored]:
@@ -227,9 +198,10 @@ def _present(param: Param, stored: dict[str, Stored]) -> Param:
     return other if same else param
 
 
-def _check(plan: Blueprint, stored: dict[str, Stored], name: str) -> None:
+def check_tensors(plan: Blueprint, stored: dict[str, Stored], name: str) -> None:
+    """Refuse a checkpoint unless it has just the tensors that its config calls for."""
+    known, stored = explained(plan, stored), _unprefixed(plan, stored)
     wanted = {found.name: found for found in (_present(param, stored) for param in _params(plan.network))}
-    known = explained(plan, stored)
     present = {key: stored[key].tensor for key in wanted if key in stored}
     faults = {
         "are quantised or not floating-point": [key for key, t in present.items() if t.dtype not in _FLOATS],

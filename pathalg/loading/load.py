@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from pathalg.arguments import flag
-from pathalg.loading.model import CPU, FLOAT32, Model, hub_options, load_model
+from pathalg.errors import PathalgError, brief
+from pathalg.files import read_object
+from pathalg.loading.model import Model, Origin, times_saved
+from pathalg.loading.settings import Settings
+from pathalg.loading.source import Source, hub_options, open_source
+from pathalg.model.shape import parse_shape
+from pathalg.text import visible
 from pathalg.types import Array, Config, Device, Dtype, File, InMemory, Tokenizer
 
-if TYPE_CHECKING:
-    from torch import Tensor
 
-    from pathalg.layers.weights import Weights
+class _Default(str):
+    """An argument's default, which can be told from the same value given on purpose."""
 
 
+FLOAT32, CPU = _Default("float32"), _Default("cpu")
 ModelLike: TypeAlias = Model | File | InMemory
 
 
@@ -37,8 +47,9 @@ def load(
 
     Args:
         model: A bundled name such as "two-layer", a hub name such as "gpt2", a folder, a weights file, or a shape with
-            no weights such as "2x4" or "12x12+mlp". Or something in memory, which is copied: a transformers model, a
-            TransformerLens bridge, or a state dict.
+            no weights such as "2x4" or "12x12+mlp". A folder or repository may hold a LoRA adapter. Or something in
+            memory, which is copied: a state dict, or a model of transformers, peft or TransformerLens, which is
+            checked against its own output.
         config: For a state dict or a weights file, the config of transformers or TransformerLens, as an object, a dict
             or a JSON file.
         tokenizer: A tokenizer, or its folder or hub name, in place of the model's own.
@@ -60,11 +71,107 @@ def load(
         (2, 8)
     """
     options = hub_options(revision, token, cache_dir, flag("local_files_only", local_files_only))
-    found = load_model(model, config, tokenizer, dtype, device, options, _own_logits)
+    if revision is not None and not is_on_hub(model):
+        raise PathalgError("this model is not read from the hub, so it has no revisions: give its hub name, or none")
+    shape = parse_shape(model) if isinstance(model, str) else None
+    if config is not None and (shape or isinstance(model, Model)):
+        raise PathalgError("a shape, or a model that is already loaded, keeps its own config: leave config out")
+
+    changes: dict[str, Any] = {}
+    for name, value in (("dtype", dtype), ("device", device)):
+        if value is not None and not isinstance(value, _Default):
+            changes[name] = value
+    if isinstance(tokenizer, str | os.PathLike):
+        changes["tokenizer"] = open_source(tokenizer, options | {"revision": None})
+    elif tokenizer is not None:
+        changes["tokenizer"] = tokenizer
+
+    if shape:
+        found = Model(shape)
+    elif not isinstance(model, Model):
+        # These two lines raise NoFamily for every model that no family covers. Nothing raises it later.
+        origin = replace(_origin(model, None if config is None else _fields(config), dtype, options), **changes)
+        found = Model(origin.plan.network.shape(origin.config.name), origin)
+    elif changes and model.has_weights:
+        found = Model(model.shape, replace(model.origin, **changes), model.dictionaries)
+    else:
+        found = model
     return found if features is None else found.with_dictionaries(features, options)
 
 
-def _own_logits(weights: Weights, ids: list[int]) -> Tensor:
-    from pathalg.layers.transformer import final_stream, logits
+def is_on_hub(model: object) -> bool:
+    """Whether what `load` was given is a repository's name. Nothing is fetched."""
+    if not isinstance(model, str) or parse_shape(model) or os.path.isfile(model):
+        return False
+    return open_source(model, hub_options()).folder is None
 
-    return logits(weights.network, final_stream(weights, [ids]))[0]
+
+def _origin(model: Any, fields: Mapping[str, Any] | None, dtype: object, options: dict[str, Any]) -> Origin:
+    """Where the parts of a model are. `fields` are those of a config that the caller gives in place of its own."""
+    if isinstance(model, Mapping):
+        if fields is None:
+            raise PathalgError("a state dict does not say what its model is: pass config= too")
+        from pathalg.loading.checkpoint import stored_from
+
+        return _of_weights("model", fields, stored_from(model, "the model", copy=True), options)
+    if not isinstance(model, str | os.PathLike):
+        return _of_module(model, None, fields, options)
+    if fields is not None and os.path.isfile(model):
+        return _of_weights(visible(str(model)), fields, Path(model).absolute(), options)
+    source = open_source(model, options)
+    own_config = source.find("config.json")
+    if source.find("adapter_config.json"):
+        return _with_adapter(source, fields, dtype)
+    if fields is None:
+        if own_config is None:
+            raise source.missing("config.json", "name a folder or repository that holds a whole model")
+        fields = read_object(own_config)
+    return replace(_of_weights(source.name, fields, source, options), revision=source.commit)
+
+
+def _of_weights(name: str, fields: Mapping[str, Any], weights: Any, options: dict[str, Any]) -> Origin:
+    config = Settings(fields, name)
+    source = weights if isinstance(weights, Source) else None
+    tokenizer, named = source, config.get("tokenizer_name")
+    if named and not (source and source.find("tokenizer.json")):
+        tokenizer = _tokenizer_named(str(named), source, options) or source
+    return Origin(config, weights, tokenizer, FLOAT32, CPU, saved_at=times_saved(weights))
+
+
+def _of_module(module: Any, name: str | None, fields: Mapping[str, Any] | None, options: dict[str, Any]) -> Origin:
+    from pathalg.loading.adopt import adopt
+
+    config, stored, rounded, tokenizer = adopt(module, name, fields)
+    tokenizer = tokenizer or config.get("tokenizer_name")
+    if isinstance(tokenizer, str):
+        tokenizer = _tokenizer_named(tokenizer, None, options)
+    return Origin(config, stored, tokenizer, FLOAT32, CPU, rounded=rounded)
+
+
+def _with_adapter(source: Source, fields: Mapping[str, Any] | None, dtype: object) -> Origin:
+    """Only peft knows what an adapter computes, so this model is read at once, through transformers."""
+    from pathalg.loading.checkpoint import check_tensors, parse_dtype, stored_in
+    from pathalg.loading.pretrained import transformers_module
+    from pathalg.loading.tokenizer import has_tokenizer
+
+    module = transformers_module(source, parse_dtype(dtype or FLOAT32))
+    origin = _of_module(module, source.name, fields, source.options)
+    if source.find("config.json"):  # transformers then reports only on the adapter, and makes up a missing weight
+        check_tensors(origin.plan, stored_in(source), source.name)
+    return replace(origin, tokenizer=source if has_tokenizer(source) else origin.tokenizer, revision=source.commit)
+
+
+def _tokenizer_named(name: str, beside: Source | None, options: dict[str, Any]) -> Source | None:
+    """The tokenizer that a config names. That may be a folder on another machine, and ids need no tokenizer."""
+    with suppress(PathalgError):
+        return beside.named_in_config(name) if beside else open_source(name, options | {"revision": None})
+    return None
+
+
+def _fields(config: Any) -> Mapping[str, Any]:
+    if isinstance(config, str | os.PathLike):
+        return read_object(config)
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping):
+        raise PathalgError(f"the config is {brief(config, 40)}: give a dict, a config object or a JSON file")
+    return dict(fields)

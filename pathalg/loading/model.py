@@ -4,42 +4,34 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pathalg.errors import PathalgError, brief, warn
-from pathalg.files import Unchanged, read_object
+from pathalg.errors import PathalgError, brief
 from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families import blueprint
 from pathalg.loading.settings import Settings
-from pathalg.loading.store import AccessToken, Folder, Hub, Store, is_on_hub, open_beside, open_store
+from pathalg.loading.source import Source
 from pathalg.model.graph import lower
 from pathalg.model.nodes import Node, Vertex
 from pathalg.model.rules import FROZEN, rule_named
-from pathalg.model.shape import DictionaryShape, Shape, parse_shape
+from pathalg.model.shape import DictionaryShape, Shape
 from pathalg.paths.selection import select
 from pathalg.text import counted, visible
 
 if TYPE_CHECKING:
     import networkx as nx
+    import torch
     from torch import Tensor
 
     from pathalg.layers.weights import Weights
-    from pathalg.loading.bridge import ForwardPass
     from pathalg.loading.checkpoint import Stored
     from pathalg.loading.tokenizer import Tokenizer
     from pathalg.model.dictionary import Dictionary
-
-
-class _Default(str):
-    """An argument's default, which can be told from the same value given on purpose."""
-
-
-FLOAT32, CPU = _Default("float32"), _Default("cpu")
 
 
 @dataclass(frozen=True)
@@ -47,26 +39,48 @@ class Origin:
     """Where a model's parts come from."""
 
     config: Settings
-    plan: Blueprint
-    weights: Store | Unchanged | dict[str, Stored]  # a folder or repository, one file, or a copy in memory
-    tokenizer: Callable[[], object]  # gives a store, a tokenizer, or None
+    weights: Source | Path | dict[str, Stored]  # a folder or repository, one file, or a copy in memory
+    tokenizer: object  # a Source, the caller's own tokenizer, or None
     dtype: object
     device: object
+    revision: str | None = None
+    saved_at: dict[str, int] = field(default_factory=dict)  # what `times_saved` gave when the model was loaded
+    rounded: dict[str, torch.dtype] = field(default_factory=dict)  # see `with_rounded_constants`
+
+    @cached_property
+    def plan(self) -> Blueprint:
+        plan = blueprint(self.config)
+        if not self.rounded:
+            return plan
+        from pathalg.loading.probe import with_rounded_constants
+
+        return with_rounded_constants(plan, self.rounded)
 
     def tensors(self) -> dict[str, Stored]:
         from pathalg.loading.checkpoint import read_file, stored_in
 
-        if isinstance(self.weights, Unchanged):
-            self.weights.verify()
-            return read_file(self.weights.path)
-        return stored_in(self.weights) if isinstance(self.weights, Store) else self.weights
+        if times_saved(self.weights) != self.saved_at:
+            raise PathalgError(f"the weights of {self.config.name} have changed since it was loaded: load it again")
+        if isinstance(self.weights, Path):
+            return read_file(self.weights)
+        return stored_in(self.weights) if isinstance(self.weights, Source) else self.weights
 
     def __getstate__(self) -> dict[str, Any]:
-        """A blueprint holds functions, which cannot be pickled, so it is made again from the config."""
+        """A blueprint holds functions, which cannot be pickled, so a copy makes its own."""
         return {key: value for key, value in vars(self).items() if key != "plan"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, plan=blueprint(state["config"]))
+
+def times_saved(weights: object) -> dict[str, int]:
+    """When each local file of weights was written.
+
+    Weights are read on first use, by when a training run may have saved a later checkpoint over them.
+    """
+    files = [weights] if isinstance(weights, Path) else []
+    if isinstance(weights, Source) and weights.folder is not None:
+        files = [
+            file for pattern in ("model*", "pytorch_model*", "*final.pth") for file in weights.folder.glob(pattern)
+        ]
+    return {file.name: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 class Model:
@@ -90,8 +104,7 @@ class Model:
     @property
     def revision(self) -> str | None:
         """The commit of the hub repository that was read, or None if the model is not from the hub."""
-        store = None if self._origin is None else self._origin.weights
-        return store.options["revision"] if isinstance(store, Hub) and store.pinned else None
+        return None if self._origin is None else self._origin.revision
 
     @property
     def n_layers(self) -> int:
@@ -154,7 +167,6 @@ class Model:
             stored = origin.tensors()  # first, so that a refusal does not cost the weights that are held
             self._weights.clear()
             self._weights[key] = assemble(origin.plan, stored, self.name, *key)
-        self._weights[key].verify()
         return replace(self._weights[key], dictionaries=self.dictionaries)
 
     def with_dictionaries(self, sources: object, hub_options: dict[str, Any]) -> Model:
@@ -175,25 +187,19 @@ class Model:
         return model
 
     @cached_property
-    def _text(self) -> object:
-        """The tokenizer's store, where a bundled model also has its corpus's counts; or the tokenizer."""
-        return self.origin.tokenizer()
-
-    @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         from pathalg.loading.tokenizer import adopt_tokenizer, read_tokenizer
 
-        if self._text is None:
+        given = self.origin.tokenizer
+        if given is None:
             return None
-        if isinstance(self._text, Store):
-            return read_tokenizer(self._text, self.name, self.origin.config.get("model_type"))
-        return adopt_tokenizer(self._text)
+        return read_tokenizer(given, self.name) if isinstance(given, Source) else adopt_tokenizer(given)
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            repair = "give token ids (--ids, --target-id), or put a tokenizer.json beside the weights"
-            if isinstance(self._text, Store):
-                raise self._text.missing("tokenizer", repair)
+            if isinstance(source := self.origin.tokenizer, Source):
+                repair = "give token ids (--ids, --target-id), or put a tokenizer.json beside the weights"
+                raise source.missing("tokenizer", repair)
             raise PathalgError(f"{self.name} has no tokenizer: give token ids, or pass tokenizer= to pathalg.load")
         return self._tokenizer
 
@@ -234,90 +240,6 @@ class Model:
         return bos if bos == end or tokenizer.token(bos) == "<|endoftext|>" else None
 
     def text_file(self, name: str) -> Path | None:
-        return self._text.find(name) if isinstance(self._text, Folder) else None
-
-
-def hub_options(revision: object, token: object, cache_dir: object, local_files_only: bool) -> dict[str, Any]:
-    token = AccessToken(token) if isinstance(token, str) else token
-    return {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-
-
-def load_model(
-    model: Any,
-    config: Any,
-    tokenizer: Any,
-    dtype: object,
-    device: object,
-    options: dict[str, Any],
-    forward: ForwardPass,
-) -> Model:
-    """Only the config is read now. `forward` is for checking a TransformerLens bridge against its own output."""
-    if options["revision"] is not None and not is_on_hub(model):
-        warn("this model is not read from the hub, so it has no revisions: give its hub name, or leave revision out")
-    if config is not None and (isinstance(model, Model) or (isinstance(model, str) and parse_shape(model))):
-        warn("a shape, or a model that is already loaded, keeps its own config: leave config out, or load the weights")
-    if isinstance(model, Model):
-        given = {"dtype": dtype, "device": device}
-        changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None and not isinstance(v, _Default)}
-        if tokenizer is not None:
-            changes["tokenizer"] = TokenizerSource(tokenizer, None, None, options)
-        if not changes or not model.has_weights:
-            return model
-        return Model(model.shape, replace(model.origin, **changes), model.dictionaries)
-    weights: Store | Unchanged | dict[str, Stored]
-    if isinstance(model, str | os.PathLike):
-        name = str(model)
-        if isinstance(model, str) and (shape := parse_shape(name)):
-            return Model(shape)
-        if config is not None and os.path.isfile(name):
-            weights = Unchanged(name)
-        else:
-            weights = open_store(name if isinstance(model, str) else os.path.abspath(name), options)
-            config = _read_config(weights) if config is None else config
-    else:
-        from pathalg.loading.adopt import adopt
-
-        name, config, weights, own_tokenizer = adopt(model, config, forward)
-        tokenizer = own_tokenizer if tokenizer is None else tokenizer
-    settings = Settings(_fields(config), visible(name))
-    plan = blueprint(settings)
-    store = weights if isinstance(weights, Store) else None
-    source = TokenizerSource(tokenizer, settings.get("tokenizer_name"), store, options)
-    shape = plan.network.shape(settings.name)
-    return Model(shape, Origin(settings, plan, weights, source, dtype, device))
-
-
-@dataclass(frozen=True)
-class TokenizerSource:
-    """Where to look for a tokenizer, once one is needed."""
-
-    given: object  # the caller's tokenizer, or its name
-    named: object  # the name in the config
-    store: Store | None  # the model's own files
-    options: dict[str, Any]  # for the hub
-
-    def __call__(self) -> object:
-        if self.given is not None and not isinstance(self.given, str | os.PathLike):
-            return self.given
-        named, own = self.given or self.named, self.store if self.given is None else None
-        if not named or (own is not None and own.find("tokenizer.json")):
-            return self.store
-        if own is not None:
-            return own.beside(str(named))
-        return open_beside(Path(), str(named), self.options | {"revision": None})
-
-
-def _read_config(store: Store) -> dict[str, Any]:
-    file = store.find("config.json")
-    if file is None:
-        raise store.missing("config.json", "name a folder or repository that holds a whole model")
-    return read_object(file)
-
-
-def _fields(config: Any) -> Mapping[str, Any]:
-    if isinstance(config, str | os.PathLike):
-        return read_object(config)
-    fields = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(fields, Mapping):
-        raise PathalgError(f"the config is {brief(config, 40)}: give a dict, a config object or a JSON file")
-    return dict(fields)
+        """A file beside a local tokenizer, where bundled models keep their corpus's counts and held-out text."""
+        source = self.origin.tokenizer
+        return source.find(name) if isinstance(source, Source) and source.folder else None

@@ -1,4 +1,7 @@
-"""Rotary settings, in either spelling -> frequencies."""
+"""From a config's rotary settings, in their older or newer spelling, to frequencies.
+
+transformers has these formulas too, but importing them would make every start of such a model a second slower.
+"""
 
 import math
 
@@ -45,7 +48,8 @@ def rotary(rope: Settings, d_head: int, n_ctx: int, partial: bool = False) -> Ro
 
 
 def frequencies(config: Settings, base: float, width: int, d_head: int) -> tuple[float, ...]:
-    if width % 2 or width > d_head or base <= 1:
+    config.refuse("rotary positions on an odd number of dimensions", width % 2 == 1)
+    if width > d_head or base <= 1:
         raise config.error(f"rotary positions cannot turn {width} of a head's {d_head} dimensions with base {base}")
     return tuple(base ** (-i / width) for i in range(0, width, 2))
 

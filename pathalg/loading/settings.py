@@ -26,16 +26,24 @@ _ACTIVATIONS = {
 class Settings:
     """A getter's `default` stands in for a field that is missing or null; with none, the field is needed.
 
-    What is unsupported is gathered in `refusals`, so that one message can list it all.
+    What is unsupported is gathered in `refusals`, so that one message can list it all. `heeded` gathers the names
+    of the fields that were read, so that any others can be found afterwards.
     """
 
-    def __init__(self, fields: Mapping[str, Any], name: str, refusals: list[str] | None = None) -> None:
+    def __init__(self, fields: Mapping[str, Any], name: str) -> None:
         self.fields, self.name = fields, name
-        self.refusals = [] if refusals is None else refusals
+        self.refusals: list[str] = []
+        self.heeded: set[str] = set()
 
     def over(self, fields: Mapping[str, Any]) -> "Settings":
         """Other fields of the same model, sharing its refusals."""
-        return Settings(fields, self.name, self.refusals)
+        other = Settings(fields, self.name)
+        other.refusals, other.heeded = self.refusals, self.heeded
+        return other
+
+    def ignore(self, *keys: str) -> None:
+        """Declare fields that transformers knows of, but that do not change what this family computes."""
+        self.heeded.update(keys)
 
     def with_defaults(self, **defaults: object) -> "Settings":
         """Defaults for missing fields only: a null stays null."""
@@ -47,6 +55,7 @@ class Settings:
         return self.over({**self.fields, **renamed})
 
     def get(self, key: str, default: object = None) -> Any:
+        self.heeded.add(key)
         value = self.fields.get(key)
         return default if value is None else value
 
@@ -84,6 +93,7 @@ class Settings:
 
     def flag(self, key: str, default: bool = False) -> bool:
         """As in Python, a null is false."""
+        self.heeded.add(key)
         value = self.fields.get(key, default)
         if value not in (True, False, None):
             raise self.error(f"{key} is {brief(value)}, and should be true or false")

@@ -19,7 +19,7 @@ from pathalg.loading.dictionaries.finding import describe_all
 from pathalg.loading.dictionaries.locations import locate
 from pathalg.loading.dictionaries.sites import fit
 from pathalg.loading.dictionaries.tensors import Tensors
-from pathalg.loading.store import BUNDLED
+from pathalg.loading.source import BUNDLED
 from pathalg.model.dictionary import Dictionary
 from pathalg.text import visible
 

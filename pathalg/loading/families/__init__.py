@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pathalg.errors import PathalgError, brief
+from pathalg.errors import NoFamily, brief
 from pathalg.loading.blueprint import Blueprint
 from pathalg.loading.families import (
     gemma,
@@ -20,6 +20,7 @@ from pathalg.loading.families import (
     smollm3,
 )
 from pathalg.loading.settings import Settings
+from pathalg.loading.unknown_fields import unknown_fields
 
 FAMILIES: dict[str, Callable[[Settings], Blueprint]] = {
     "gpt2": gpt2.read,
@@ -52,14 +53,19 @@ def blueprint(config: Settings) -> Blueprint:
     config.refuse("a mixture of experts", any(config.get(key) for key in _EXPERTS))
     config.refuse("an encoder", kind in _ENCODERS or config.flag("is_encoder_decoder"))
     config.refuse("cross-attention to an encoder", config.flag("add_cross_attention"))
-    two_way = config.flag("use_bidirectional_attention") or not config.flag("is_causal", True)
-    config.refuse("attention in both directions", two_way)
+    for text in (config, config.section("text_config")):
+        two_way = text.flag("use_bidirectional_attention") or not text.flag("is_causal", True)
+        config.refuse("attention in both directions", two_way)
+        config.refuse("settings that differ by layer (per_layer_config)", bool(text.get("per_layer_config")))
     read = lens.read if kind is None else FAMILIES.get(str(kind))
     plan = None if read is None else read(config)
     config.refuse(f"the model type {brief(kind)} (supported: {', '.join(FAMILIES)})", plan is None)
+    if plan is not None and kind is not None and not config.refusals:
+        for key in unknown_fields(config, kind):
+            config.refuse(f"the config field {brief(key)}")
     if plan is None or config.refusals:
-        raise PathalgError(
-            f"{config.name} has what pathalg does not support: {'; '.join(config.refusals)}. "
-            "Use a dense, unquantised, pre-norm decoder: docs/models.md lists them"
-        )
+        repair = "Use a dense, unquantised, pre-norm decoder: docs/models.md lists them"
+        if kind is None:
+            repair = "If TransformerLens converted this model, load it by its hub name instead"
+        raise NoFamily(f"{config.name} has what pathalg does not support: {'; '.join(config.refusals)}. {repair}")
     return plan

@@ -62,7 +62,6 @@ def read_gemma2(config: Settings, period: int = 2) -> Blueprint:
 
 def read_gemma3_text(config: Settings) -> Blueprint:
     config = config.with_defaults(vocab_size=262208, max_position_embeddings=131072, final_logit_softcapping=None)
-    config.refuse("attention in both directions", config.flag("use_bidirectional_attention"))
     unturned = {"rope_parameters": None, "rope_scaling": None, "attn_logit_softcapping": None}
     plain = config.over({**config.fields, **unturned})
     plan = with_head_norms(config, read_gemma2(plain, config.size("sliding_window_pattern", 6)), _gain)
@@ -75,7 +74,9 @@ def read_gemma3_text(config: Settings) -> Blueprint:
 
 
 def read_gemma3(config: Settings) -> Blueprint:
-    """The text model inside the one that also sees images."""
-    text = config.section("text_config").with_defaults(tie_word_embeddings=config.flag("tie_word_embeddings", True))
+    """The text model inside the one that also sees images. In transformers, that one never caps its logits."""
+    outer = {"tie_word_embeddings": config.flag("tie_word_embeddings", True), "final_logit_softcapping": None}
+    text = config.over({**config.section("text_config").fields, **outer})
+    config.ignore("vision_config", "mm_tokens_per_image")
     prefix = r"model\.(language_model\.)?|language_model\.(model\.)?"
     return replace(read_gemma3_text(text), prefix=prefix, ignored=r"(vision_tower|multi_modal_projector)\..*")

@@ -16,8 +16,9 @@ def read(config: Settings) -> Blueprint:
         kinds = [kind for names, times in runs for _ in range(min(times, len(indices) + 1)) for kind in names]
     except (TypeError, ValueError):
         raise config.error('attention_types should be like [[["global", "local"], 12]]') from None
-    listed = config.over({"attention_types": kinds})
-    windows = listed.windows("attention_types", [False] * len(indices), config.size("window_size", 256))
+    # As in transformers, a list of each layer's kind overrides the runs that it was made from.
+    listed = config.over({"attention_layers": config.get("attention_layers", kinds)})
+    windows = listed.windows("attention_layers", [False] * len(indices), config.size("window_size", 256))
 
     def layer(i: int) -> Layer[Param]:
         q, k, v, o = (linear(f"h.{i}.attn.attention.{n}_proj", d, d, n == "out") for n in ("q", "k", "v", "out"))

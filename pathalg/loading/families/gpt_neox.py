@@ -1,6 +1,5 @@
 """GPT-NeoX and Pythia. Q, K and V are interleaved by head, and rotary positions turn part of each head."""
 
-from pathalg.errors import brief, warn
 from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network
 from pathalg.loading.blueprint import Blueprint, Param, View, layer_norm, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
@@ -8,16 +7,9 @@ from pathalg.loading.settings import Settings
 
 
 def _rope(config: Settings) -> Settings:
-    aliased = config.with_aliases(rotary_emb_base="rope_theta", rotary_pct="partial_rotary_factor")
-    rope = rope_settings(aliased, partial_rotary_factor=0.25)
-    nested = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for key, own, default in (("rope_theta", "rotary_emb_base", 10_000), ("partial_rotary_factor", "rotary_pct", 0.25)):
-        if config.get(key, default) != default and config.get(own) is None and nested.get(key) is None:
-            warn(
-                f"{config.name}'s config gives {key} only at its top level. pathalg uses its {brief(config.get(key))}, "
-                f"but transformers 5 ignores it there and uses {default}: name it {own}, so that the two agree"
-            )
-    return rope
+    """This family has its own names for the base and the share, and transformers ignores the usual ones."""
+    own = {"rope_theta": config.get("rotary_emb_base"), "partial_rotary_factor": config.get("rotary_pct")}
+    return rope_settings(config.over({**config.fields, **own}), partial_rotary_factor=0.25)
 
 
 def read(config: Settings) -> Blueprint:

@@ -14,7 +14,14 @@ _UNSUPPORTED = {
     "post_embedding_ln": "a norm after the embedding",
     "use_NTK_by_parts_rope": "rescaled rotary positions",
     "use_yarn_rope": "rescaled rotary positions",
+    "use_dynamic_ntk_rope": "rescaled rotary positions",
+    "rotary_base_local": "a second rotary base",
+    "use_logn_attn": "queries scaled by their position",
+    "clip_qkv": "clipped queries, keys and values",
+    "use_attention_sinks": "attention sinks",
+    "rmsnorm_uses_offset": "gains that are stored less 1",
     "load_in_4bit": "quantised weights",
+    "quantization_method": "quantised weights",
 }
 
 
@@ -38,7 +45,10 @@ def read(config: Settings) -> Blueprint:
     n_heads = d // d_head if config.get("n_heads", -1) == -1 else config.heads("n_heads")
     n_shared, biases = config.shared_heads("n_key_value_heads", n_heads), config.flag("biases", True)
     for key, what in _UNSUPPORTED.items():
-        config.refuse(f"{what} in a TransformerLens checkpoint", config.flag(key))
+        config.refuse(f"{what} ({key})", bool(config.get(key)))
+    config.refuse("rescaled rotary positions (rotary_scaling_factor)", config.get("rotary_scaling_factor", 1) != 1)
+    post_norm = str(config.get("original_architecture")).startswith(("Olmo2", "Olmo3"))
+    config.refuse("norms on branch outputs (original_architecture)", post_norm)
     config.refuse("attention in both directions", config.get("attention_dir", "causal") != "causal")
     config.refuse("an output vocabulary of its own", config.get("d_vocab_out", -1) not in (-1, d_vocab))
 

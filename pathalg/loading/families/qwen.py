@@ -16,6 +16,7 @@ def read_qwen2(config: Settings, biased: str = "qkv") -> Blueprint:
         sliding_window=4096,
     )
     plan = stack(config, None, biased, config.activation("hidden_act", "silu"))
+    config.ignore("sliding_window")  # unless it is switched on
     window = config.optional_size("sliding_window") if config.flag("use_sliding_window") else None
     first = config.size("max_window_layers", 28, least=0)
     sliding = [window is not None and i >= first for i in range(len(plan.network.layers))]

@@ -1,0 +1,96 @@
+"""Comparing our logits with a model's own, on random tokens and in float32."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from pathalg.layers.network import Attention
+from pathalg.layers.transformer import final_stream, logits
+from pathalg.layers.weights import Weights
+from pathalg.loading.blueprint import Blueprint, Param
+from pathalg.loading.families.llama import each_attention
+
+PROBE_TOKENS = 32
+TOLERANCE = 2e-3  # of the logits' standard deviation at a position, for every logit
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class _InFloat32(TorchFunctionMode):
+    """Runs a 16-bit model in float32 without changing or copying it, by widening each operator's arguments."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") != "__get__":  # reading a tensor's shape or device needs no copy of it
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _widened(value: object) -> object:
+    if isinstance(value, Tensor) and value.dtype in _NARROW:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+def probe_ids(weights: Weights) -> list[int]:
+    count = min(PROBE_TOKENS, weights.network.n_ctx)
+    return torch.randint(weights.network.d_vocab, (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def own_logits(model: Any, ids: list[int], device: torch.device) -> Tensor:
+    """[pos, d_vocab], from the model's own forward pass, with no dropout and nothing compiled."""
+    inner = getattr(model, "original_model", model)  # a TransformerLens bridge does not list it among its modules
+    modes = {module: module.training for module in (*model.modules(), *inner.modules())}
+    tokens = torch.tensor([ids], device=device)
+    # Given no mask, TransformerLens takes a token with the id of its padding for padding.
+    mask = {"attention_mask": torch.ones_like(tokens)} if hasattr(model, "cfg") else {}
+    try:
+        for module in modes:
+            module.training = False
+        with torch.compiler.set_stance("force_eager"), _InFloat32():
+            output = model(tokens, **mask)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(output, Tensor):
+        output = output[0] if isinstance(output, tuple) else output.logits
+    return output[0]  # type: ignore[no-any-return]
+
+
+def disagreement(weights: Weights, ids: list[int], theirs: Tensor) -> float:
+    """The largest gap between our logits and `theirs`, as a share of the spread of the logits at its position."""
+    ours = logits(weights.network, final_stream(weights, [ids]))[0]
+    if ours.shape != theirs.shape:
+        return float("inf")
+    gap = ours - theirs.to(ours)
+    offset = gap.mean(-1, keepdim=True)
+    # All the logits may share a large offset, whose rounding is in proportion to its own size.
+    spread, size = ours.std(-1, keepdim=True), ours.square().mean(-1, keepdim=True).sqrt()
+    shares = torch.cat([(gap - offset) / (spread + 1e-6), offset / (size + 1e-6)], -1)
+    return float(shares.abs().nan_to_num(float("inf")).max())
+
+
+def rounded_constants(model: torch.nn.Module) -> dict[str, torch.dtype]:
+    """The constants that a model keeps in 16 bits, as it does after `.to(torch.bfloat16)`, and the type of each."""
+    names = ("inv_freq", "embed_scale", "embed_positions", "rotary_sin")
+    narrow = [(key, buffer.dtype) for key, buffer in model.named_buffers() if buffer.dtype in _NARROW]
+    return {name: dtype for name in names for key, dtype in narrow if key.endswith(name)}
+
+
+def with_rounded_constants(plan: Blueprint, rounded: Mapping[str, torch.dtype]) -> Blueprint:
+    """The blueprint with its rotary frequencies and embedding scale rounded as the model's own are."""
+
+    def as_held(name: str, values: object) -> Any:
+        return torch.tensor(values, dtype=torch.float64, device="cpu").to(rounded.get(name, torch.float64)).tolist()
+
+    def change(_: int, attention: Attention[Param]) -> Attention[Param]:
+        if attention.rotary is None:
+            return attention
+        frequencies = tuple(as_held("inv_freq", attention.rotary.frequencies))
+        return replace(attention, rotary=replace(attention.rotary, frequencies=frequencies))
+
+    network = replace(plan.network, embed_scale=as_held("embed_scale", plan.network.embed_scale))
+    return each_attention(replace(plan, network=network), change)
