@@ -1,4 +1,4 @@
-"""How well `explain` accounts for tasks whose GPT-2 circuits are published. docs/explanations.md has the sources.
+"""How well `explain` accounts for tasks whose GPT-2 circuits are published. explanations.md has the sources.
 
 python benchmarks/explanations.py [MODEL ...] [--no-check] [--show]
 """

@@ -1,4 +1,4 @@
-"""Other tools on the same work. Run each in an environment of its own, as docs/performance.md says.
+"""Other tools on the same work. Run each in an environment of its own, as speed.md says.
 
 python benchmarks/peers.py ipe | edges | composition | sweep
 """

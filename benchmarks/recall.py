@@ -89,7 +89,7 @@ if __name__ == "__main__":
         name, _, kind = case.partition(":")
         model, found, wanted = pa.load(name), {20: 0, 200: 0}, {20: 0, 200: 0}
         for asked in {"pairs": pairs, "long": long, "rows": rows}[kind](model):
-            run = pa.trace(model, **asked, memory=6)
+            run = pa.trace(model, **asked, measure="logit", memory=6)
             proven = pa.rank(run, top=200, prove=True)
             assert proven.proven
             for k in found:

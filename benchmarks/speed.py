@@ -1,4 +1,4 @@
-"""The table of docs/performance.md. Each row runs in a process of its own, so that its peak memory is its own.
+"""The table of speed.md. Each row runs in a process of its own, so that its peak memory is its own.
 
 python benchmarks/speed.py [ROW ...]
 """
@@ -50,7 +50,7 @@ def differing(length):
 def unrelated(length):
     """Two stretches of prose that differ at every token."""
     ids = pa.load("gpt2").need_tokenizer().encode(PROSE * 30)
-    return {"prompt": ids[:length], "baseline": ids[7 : 7 + length], "target": ids[length]}
+    return {"prompt": ids[:length], "baseline": ids[7 : 7 + length], "target": ids[length], "measure": "logit"}
 
 
 def repeats(count):
@@ -61,7 +61,7 @@ def repeats(count):
         (first, other), noun = draw.sample(words[0], 2), draw.choice(words[1])
         text = f"She saw the {{}} {noun}. It was a {first}"
         rows.append({"prompt": text.format(first), "baseline": text.format(other), "target": f" {noun}"})
-    return {"data": rows}
+    return {"data": rows, "measure": "logit"}
 
 
 def ratio(first, second, counts=(5, 5)):

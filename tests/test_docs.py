@@ -19,7 +19,8 @@ from conftest import ROOT, hub_model
 import pathalg as pa
 from pathalg.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted((ROOT / "models").glob("*.md"))]
+FOLDERS = (".", "docs", "examples", "benchmarks", "models", "renderings")
+PAGES = [page for folder in FOLDERS for page in sorted((ROOT / folder).glob("*.md"))]
 HUB_MODELS = ("gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
 NUMBER = r"(?<![\w.])[+-]?\d+\.\d{3,}(?:e[+-]\d+)?|[+-]?\d\.\d\de-\d+"
 
@@ -106,7 +107,7 @@ def test_the_tutorial_runs_and_shows_what_it_stores(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [*PAGES, ROOT / "renderings" / "README.md", ROOT / "docs" / "tutorial.ipynb"],
+    [*PAGES, ROOT / "docs" / "tutorial.ipynb"],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_links_lead_somewhere(page):

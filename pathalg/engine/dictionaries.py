@@ -14,7 +14,7 @@ from pathalg.layers.contract import LinearLayer
 from pathalg.layers.dictionary import FeatureMap, RestMap
 from pathalg.types import Record
 
-# The stream changes little from layer to layer, so a wrong layer shows less there. docs/inside-an-mlp.md has figures.
+# The stream changes little from layer to layer, so a wrong layer shows less there. See benchmarks/dictionaries.md.
 SUSPECT_ON_STREAM, SUSPECT_AT_MLP = 0.35, 0.6
 
 
