@@ -38,7 +38,7 @@ class Expansion:
         if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, ANY_QUESTION), paths):
             warn(
                 f"the set {brief(paths.pattern)} is empty under the frozen rule, but not under contrast, which a run "
-                'a baseline has: give --rule contrast (rule="with contrast")'
+                'with a baseline has: give --rule contrast (rule="contrast")'
             )
         self.limited = limit is not None
         default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
