@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/pathalg demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup -q -rs
+	$(BIN)/pytest -n 2 --dist loadgroup -q -rs --durations=10
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

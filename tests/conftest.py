@@ -35,7 +35,7 @@ def program(*names):
     return next(filter(None, map(shutil.which, names)), None) or unavailable(f"{names[0]} is not installed")
 
 
-@functools.lru_cache(1)
+@functools.cache
 def hub_model(name):
     try:
         model = pa.load(name)

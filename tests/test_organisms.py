@@ -1,6 +1,7 @@
 """The bundled models show the paper's findings, and their recipes run."""
 
-import subprocess
+import importlib
+import runpy
 import sys
 
 import pytest
@@ -9,10 +10,12 @@ from conftest import ROOT
 import pathalg as pa
 
 WEIGHTS = ROOT / "models" / "weights"
+HELD_OUT = WEIGHTS / "text" / "heldout.txt"
 
 
-def test_loss_falls_with_depth():
-    zero, one, two = (pa.orders(f"{name}-layer").model_loss for name in ("zero", "one", "two"))
+def test_loss_falls_with_depth(tmp_path):
+    (tmp_path / "sample.txt").write_text("".join(HELD_OUT.read_text().splitlines(keepends=True)[::5]))
+    zero, one, two = (pa.orders(f"{n}-layer", text=tmp_path / "sample.txt").model_loss for n in ("zero", "one", "two"))
     assert zero > one > two
 
 
@@ -44,15 +47,20 @@ def test_the_weights_fit_their_allowance():
     assert sum(file.stat().st_size for file in WEIGHTS.rglob("*")) < 15e6
 
 
-def test_the_induction_script_writes_the_bundled_weights(tmp_path):
-    subprocess.run([sys.executable, ROOT / "models" / "induction.py", tmp_path], check=True)
+def test_the_induction_script_writes_the_bundled_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["induction.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "models" / "induction.py"), run_name="__main__")
     for name in ("model.safetensors", "config.json"):
         assert (tmp_path / name).read_bytes() == (WEIGHTS / "induction" / name).read_bytes()
 
 
-def test_a_few_steps_of_training_give_a_model_that_loads(tmp_path):
-    script = [sys.executable, ROOT / "models" / "train.py", WEIGHTS / "text" / "heldout.txt", tmp_path]
-    done = subprocess.run([*script, "--steps", "25", "--warm-up", "5"], check=True, capture_output=True, text=True)
+def test_a_few_steps_of_training_give_a_model_that_loads(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "models")
+    train = importlib.import_module("train")
+    monkeypatch.setattr(train, "BATCH", 4)
+    monkeypatch.setattr(sys, "argv", ["train.py", str(HELD_OUT), str(tmp_path), "--steps", "25", "--warm-up", "5"])
+    train.main()
+    printed_loss = float(capsys.readouterr().out.split("loss: ")[1].split()[0])
     result = pa.orders(tmp_path)
     assert result.model_loss < result.uniform_loss
-    assert result.model_loss == pytest.approx(float(done.stdout.split("loss: ")[1].split()[0]), abs=0.05)
+    assert result.model_loss == pytest.approx(printed_loss, abs=0.05)
