@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pathalg.errors import PathalgError
-from pathalg.layers.products import MAX_CONVERTED, times
+from pathalg.layers.products import times
 from pathalg.model.dictionary import Dictionary
 
 LAYER_NORM_EPS = 1e-5  # added to the deviation on the way in, and not on the way out
@@ -18,7 +18,7 @@ def encode(dictionary: Dictionary[Tensor], x: Tensor) -> Tensor:
     inputs = _normalised(dictionary, _centred(dictionary, x))
     if dictionary.b_in is not None:
         inputs = inputs - dictionary.b_in.to(x)
-    overlaps = _times_mapped(inputs, dictionary.W_enc)
+    overlaps = times(inputs, dictionary.W_enc)
     if not overlaps.sum().isfinite() and inputs.isfinite().all():
         raise _not_finite(dictionary, "encoder")
     z = (overlaps if dictionary.gain is None else overlaps * dictionary.gain.to(x)) + dictionary.b_enc.to(x)
@@ -65,7 +65,7 @@ def reconstruct(dictionary: Dictionary[Tensor], x: Tensor, activations: Tensor) 
     output, x = decoded * output_scale(dictionary, x), _centred(dictionary, x)
     if dictionary.normalisation == "layer_norm" and dictionary.site != "transcoder":
         output = output + x.mean(-1, keepdim=True)
-    return output if dictionary.W_skip is None else output + _times_mapped(x, dictionary.W_skip)
+    return output if dictionary.W_skip is None else output + times(x, dictionary.W_skip)
 
 
 def _centred(dictionary: Dictionary[Tensor], x: Tensor) -> Tensor:
@@ -96,13 +96,6 @@ def _rows(matrix: Tensor, gain: Tensor | None, features: Tensor, like: Tensor) -
     features = features.to(matrix.device)
     rows = matrix[features].to(like)
     return rows if gain is None else rows * gain[features, None].to(like)
-
-
-def _times_mapped(x: Tensor, weight: Tensor) -> Tensor:
-    """An array in a .npz file may start at any byte, which matrix kernels do not allow for: it is copied in parts."""
-    if weight.data_ptr() % weight.element_size() == 0:
-        return times(x, weight)
-    return torch.cat([times(x, part.clone()) for part in weight.split(MAX_CONVERTED // x.shape[-1] + 1)], -1)
 
 
 def _not_finite(dictionary: Dictionary[Tensor], part: str) -> PathalgError:

@@ -1,8 +1,10 @@
 """circuit-tracer's per-layer transcoders: config.yaml, with layer_N.safetensors beside it or a list of other files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -10,44 +12,61 @@ from pathalg.errors import PathalgError, brief
 from pathalg.files import read_text, reason
 from pathalg.loading.dictionaries import gemma_scope
 from pathalg.loading.dictionaries.description import Description, Weights
-from pathalg.loading.dictionaries.locations import Location
+from pathalg.loading.dictionaries.sources import Fetch, Source, hub_file
 from pathalg.loading.dictionaries.tensors import Tensors, cross_layer
 from pathalg.loading.settings import Settings
+from pathalg.text import visible
 
 LAYER_FILE = r"layer_(\d{1,9})\.safetensors"
 _TOP_128 = "crv-8b-instruct-transcoders"  # circuit-tracer knows this release to be top-k, whatever its config says
 
 
-def is_config(file: Location) -> bool:
+def is_config(file: Path) -> bool:
     """Other tools leave a config.yaml too."""
-    return "model_kind" in read_text(file.fetch())
+    return "model_kind" in read_text(file)
 
 
-def describe(config_file: Location) -> Iterator[Description]:
-    config, folder = _read_config(config_file), config_file.parent
+def describe(source: Source, config_file: Path, hub_options: Mapping[str, Any]) -> Iterator[Description]:
+    config, folder = _read_config(source, config_file), config_file.parent
     listed = config.get("transcoders")
     if listed is None:
-        files = {int(m[1]): folder / m[0] for name in folder.children() if (m := re.fullmatch(LAYER_FILE, name))}
-    elif isinstance(listed, list) and all(isinstance(entry, str) for entry in listed):
-        files = {layer: folder.follow(entry) for layer, entry in enumerate(listed)}
-    else:
+        files = [file for file in source.files if file.parent == folder and re.fullmatch(LAYER_FILE, file.name)]
+        if not files:
+            raise PathalgError(f"{config.name} has a config.yaml and no layer_N.safetensors: fetch the whole set again")
+        yield from (_describe_beside(source, file, config) for file in files)
+        return
+    if not (listed and isinstance(listed, list) and all(isinstance(entry, str) for entry in listed)):
         raise config.error("transcoders should list one file for each layer")
-    if not files:
-        raise PathalgError(f"{folder} has a config.yaml and no layer_N.safetensors: fetch the whole set again")
-    return (_describe(file, layer, config) for layer, file in sorted(files.items()))
+    for layer, entry in enumerate(listed):
+        if entry.startswith("hf://"):
+            yield _describe(visible(entry), hub_file(entry, hub_options), layer, config)
+            continue
+        # circuit-tracer reads a local path from the working directory. A config from the hub names only its own files.
+        file = folder / entry
+        if source.downloads and file not in source.downloads:
+            raise config.error(f"the file {brief(entry, 200)} is listed, and is not in the repository")
+        if not source.downloads and not file.is_file():
+            file = Path(entry).absolute()
+        yield _describe(source.name(file), partial(source.fetch, file), layer, config)
 
 
-def describe_layer(file: Location) -> Description:
-    return _describe(file, int(file.path.stem.removeprefix("layer_")), _read_config(file.parent / "config.yaml"))
+def describe_layer(source: Source, file: Path) -> Description:
+    return _describe_beside(source, file, _read_config(source, file.parent / "config.yaml"))
 
 
-def _read_config(file: Location) -> Settings:
-    text = read_text(file.fetch())
+def _describe_beside(source: Source, file: Path, config: Settings) -> Description:
+    return _describe(source.name(file), partial(source.fetch, file), int(file.stem.removeprefix("layer_")), config)
+
+
+def _read_config(source: Source, file: Path) -> Settings:
+    text = read_text(file)
     try:
         fields = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise PathalgError(f"{file} is not plain, valid YAML ({reason(error)}): mend it or fetch it again") from None
-    config = Settings(fields if isinstance(fields, dict) else {}, str(file.parent))
+        raise PathalgError(
+            f"{source.name(file)} is not plain, valid YAML ({reason(error)}): mend it or fetch it again"
+        ) from None
+    config = Settings(fields if isinstance(fields, dict) else {}, source.name(file.parent))
     if config.get("model_kind") == "cross_layer_transcoder":
         raise cross_layer(config.name)
     if config.get("model_kind") != "transcoder_set":
@@ -57,14 +76,15 @@ def _read_config(file: Location) -> Settings:
             raise config.error(f"{key} should name a hook")
     if config.get("activation") not in (None, "relu", "topk", "jump_relu"):
         raise config.error(f"the activation is {brief(config.get('activation'))}, and should be relu or topk")
-    if any(part.endswith(_TOP_128) for part in file.path.parts):
+    if any(part.endswith(_TOP_128) for part in file.parts):
         return config.over({**config.fields, "activation": "topk", "k": 128})
     return config
 
 
-def _describe(file: Location, layer: int, config: Settings) -> Description:
+def _describe(name: str, fetch: Fetch, layer: int, config: Settings) -> Description:
     hook, hook_out = (f"blocks.{layer}.{config.get(f'feature_{end}_hook')}" for end in ("input", "output"))
-    return Description(str(file), file, partial(_read, config), hook, hook_out, str(config.get("model_name", "")))
+    lens_version = config.optional_size("transformer_lens_version")
+    return Description(name, fetch, partial(_read, config), hook, hook_out, lens_version=lens_version)
 
 
 def _read(config: Settings, tensors: Tensors) -> Weights:
@@ -85,5 +105,5 @@ def _read(config: Settings, tensors: Tensors) -> Weights:
         k = config.with_defaults(k=stored_k if stored_k is None else stored_k.squeeze()).size("k", most=n_features)
         weights |= {"activation": "raw_topk", "k": k}
     elif config.get("activation") == "jump_relu" or (config.get("activation") is None and threshold in tensors):
-        weights |= {"activation": "jump", "threshold": tensors.take(threshold, n_features)}
+        weights |= {"activation": "jump", "threshold": tensors.take_threshold(threshold, n_features)}
     return weights

@@ -1,10 +1,10 @@
-"""What a format's file returns: all that is known of a dictionary before its weights are fetched."""
+"""All that is known of a dictionary before its weights are fetched, whoever made it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pathalg.loading.dictionaries.locations import Location
+from pathalg.loading.dictionaries.sources import Fetch
 from pathalg.loading.dictionaries.tensors import Tensors
 
 Weights = dict[str, Any]  # the fields of a Dictionary that its weights file decides
@@ -13,11 +13,11 @@ Weights = dict[str, Any]  # the fields of a Dictionary that its weights file dec
 @dataclass(frozen=True)
 class Description:
     name: str
-    file: Location
+    fetch: Fetch  # its weights file
     read: Callable[[Tensors], Weights]
     hook: str  # what it reads, as a TransformerLens hook or as the path of a transformers module
     hook_out: str | None = None  # what it writes, if it is a transcoder
-    model: str = ""  # what it was trained on, if it says
     width: int | None = None
     centred: bool = False  # trained on a model loaded with center_writing_weights
     folded: bool = False  # trained on a model loaded with fold_ln
+    lens_version: int | None = None  # the major version of the TransformerLens that named its hooks, if that is known

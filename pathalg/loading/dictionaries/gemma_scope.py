@@ -2,11 +2,13 @@
 site. The second has params.safetensors, usually with a config.json."""
 
 import re
+from functools import partial
+from pathlib import Path
 
 from pathalg.errors import PathalgError
 from pathalg.files import read_object
 from pathalg.loading.dictionaries.description import Description, Weights
-from pathalg.loading.dictionaries.locations import Location
+from pathalg.loading.dictionaries.sources import Source
 from pathalg.loading.dictionaries.tensors import Tensors, cross_layer
 from pathalg.loading.settings import Settings
 
@@ -25,20 +27,19 @@ _SECOND = {
 }
 
 
-def describe_first(file: Location) -> Description:
-    name = str(file.parent if file.path.name == "params.npz" else file)
-    release = _nearest(file, rf".*gemma-scope-(\d+b)-(pt|it)-({'|'.join(_FIRST)})(?:-canonical)?")
+def describe_first(source: Source, file: Path) -> Description:
+    name = source.name(file.parent if file.name == "params.npz" else file)
+    release = _nearest(file, rf".*gemma-scope-\d+b-(?:pt|it)-({'|'.join(_FIRST)})(?:-canonical)?")
     layer = _nearest(file, r"layer_(\d+)|embedding")
     if release is None or layer is None:
         raise _unplaced(name, "gemma-scope-2b-pt-res/layer_12/width_16k/average_l0_82/params.npz")
-    hook, *written = [f"blocks.{layer[1]}.{hook}" for hook in _FIRST[release[3]]] if layer[1] else ["embedding"]
-    model = f"google/gemma-2-{release[1]}{'-it' if release[2] == 'it' else ''}"
-    return Description(name, file, read, hook, written[0] if written else None, model)
+    hook, *written = [f"blocks.{layer[1]}.{hook}" for hook in _FIRST[release[1]]] if layer[1] else ["embedding"]
+    return Description(name, partial(source.fetch, file), read, hook, written[0] if written else None)
 
 
-def describe_second(file: Location) -> Description:
-    name, beside = str(file.parent), file.parent / "config.json"
-    config = Settings(read_object(beside.fetch()) if beside.is_file() else {}, name)
+def describe_second(source: Source, file: Path) -> Description:
+    name, beside = source.name(file.parent), file.parent / "config.json"
+    config = Settings(read_object(beside) if beside.is_file() else {}, name)
     if config.get("architecture", "jump_relu") != "jump_relu":
         raise config.error("the architecture should be jump_relu")
     kind = _nearest(file, rf"({'|'.join(_SECOND)}|clt|crosscoder)(?:_all)?")
@@ -58,7 +59,7 @@ def describe_second(file: Location) -> Description:
         return read(tensors)
 
     hook_out = str(written[0]) if written else None
-    return Description(name, file, read_as_stated, str(hook), hook_out, str(config.get("model_name", "")))
+    return Description(name, partial(source.fetch, file), read_as_stated, str(hook), hook_out)
 
 
 def read(tensors: Tensors) -> Weights:
@@ -77,14 +78,14 @@ def read(tensors: Tensors) -> Weights:
         "b_enc": tensors.take("b_enc", n_features),
         "W_dec": tensors.take(decoder, n_features, d_model),
         "b_dec": tensors.take("b_dec", d_model),
-        "threshold": tensors.take("threshold", n_features),
+        "threshold": tensors.take_threshold("threshold", n_features),
         "W_skip": tensors.take(skip, d_model, d_model).T if skip in tensors else None,
     }
 
 
-def _nearest(file: Location, pattern: str) -> re.Match[str] | None:
+def _nearest(file: Path, pattern: str) -> re.Match[str] | None:
     """The innermost of the folders around a file whose name matches."""
-    return next(filter(None, (re.fullmatch(pattern, part) for part in reversed(file.path.parent.parts))), None)
+    return next(filter(None, (re.fullmatch(pattern, part) for part in reversed(file.parent.parts))), None)
 
 
 def _unplaced(name: str, example: str) -> PathalgError:

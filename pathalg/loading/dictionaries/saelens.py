@@ -1,12 +1,14 @@
 """SAELens: cfg.json and sae_weights.safetensors. From version 6 the site is under `metadata`; before, all is flat."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from pathalg.errors import PathalgError
 from pathalg.loading.dictionaries.description import Description, Weights
-from pathalg.loading.dictionaries.locations import Location
+from pathalg.loading.dictionaries.sources import Source
 from pathalg.loading.dictionaries.tensors import Tensors
 from pathalg.loading.settings import Settings
 
@@ -18,11 +20,18 @@ _ACTIVATIONS = {
     "abstopk": "abs_topk",
     "transcoder": "relu",
     "skip_transcoder": "relu",
+    "topk_transcoder": "topk",
+    "topk_skip_transcoder": "topk",
     "jumprelu_transcoder": "jump",
     "jumprelu_skip_transcoder": "jump",
 }
 _NORMALISATIONS = {"none": "none", "constant_norm_rescale": "constant_norm", "layer_norm": "layer_norm"}
 _RENAMED = {"hook_point": "hook_name", "activation_fn_str": "activation_fn"}
+
+# The releases of SAELens that changed what a hook holds.
+_NO_PROCESSING = (3, 19, 2)  # before this, models were loaded with their weights centred and their norms folded
+_ALLOWS_LENS_3 = (6, 32)
+_NEEDS_LENS_3 = (6, 57)
 
 # What SAELens knows of some repositories from a list of its own, and their configs need not say.
 _CENTRED: dict[str, object] = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
@@ -34,11 +43,11 @@ _RELEASES: dict[str, dict[str, object]] = {
 }
 
 
-def describe(file: Location, stated: Settings) -> Description:
+def describe(source: Source, file: Path, stated: Settings) -> Description:
     config = _flattened(stated, file)
     activation = config.option("architecture", "standard", _ACTIVATIONS, "architecture")
     if config.option("activation_fn", "relu", {"relu": False, "topk": True}, "activation"):
-        activation = "topk"
+        activation = "abs_topk" if config.flag("signed") else "topk"
     setting = config.get("normalize_activations") or "none"
     if setting in (True, "expected_average_only_in", "covariance_whitening"):
         raise PathalgError(
@@ -59,31 +68,50 @@ def describe(file: Location, stated: Settings) -> Description:
             )
     if config.flag("is_transcoder") and not transcoder:
         raise config.error("is_transcoder is set, and the architecture is not a transcoder's")
-    processing = config.section("model_from_pretrained_kwargs")
+    version, processing = _trainer_version(config), config.section("model_from_pretrained_kwargs")
+    processed_by_default = version is not None and version < _NO_PROCESSING
     return Description(
         config.name,
-        file,
+        partial(source.fetch, file),
         partial(_read, config, activation, normalisation),
         config.get(keys[0]),
         config.get(keys[1]) if transcoder else None,
-        model=str(config.get("model_name", "")),
         width=config.size("d_in"),
-        centred=processing.flag("center_writing_weights"),
-        folded=processing.flag("fold_ln"),
+        centred=processing.flag("center_writing_weights", processed_by_default),
+        folded=processing.flag("fold_ln", processed_by_default),
+        lens_version=config.optional_size("transformer_lens_version") or _lens_version(config),
     )
 
 
-def _flattened(stated: Settings, file: Location) -> Settings:
+def _flattened(stated: Settings, file: Path) -> Settings:
     """Old and new configs in one form."""
-    fields = {_RENAMED.get(key, key): value for key, value in stated.fields.items()}
+    fields = {**stated.fields, **{new: stated.fields[old] for old, new in _RENAMED.items() if old in stated.fields}}
     fields = {**stated.section("activation_fn_kwargs").fields, **fields, **stated.section("metadata").fields}
-    # Configs old enough to say hook_point date from when GPT-2 was loaded centred. This finds a copy in any folder.
-    early_gpt2 = "hook_point" in stated.fields and fields.get("model_name") in ("gpt2", "gpt2-small")
-    if early_gpt2 and not fields.get("model_from_pretrained_kwargs"):
-        fields |= _CENTRED
-    for folder in file.path.parts:
+    for folder in file.parts:
         fields |= _RELEASES.get(folder.lower().rpartition("--")[2], {})  # the hub's cache writes owner--repository
     return stated.over(fields)
+
+
+def _trainer_version(config: Settings) -> tuple[int, ...] | None:
+    """The version of SAELens whose trainer loaded the model, if one did. It always records the model's name."""
+    if not config.get("model_name"):
+        return None
+    if "hook_point" in config.fields:  # renamed in version 3
+        return (2,)
+    # A dictionary converted from another maker's has a null here, and the version that saved it says nothing.
+    return _version(config.fields.get("sae_lens_training_version", config.get("sae_lens_version")))
+
+
+def _lens_version(config: Settings) -> int | None:
+    """The version of TransformerLens, where that of SAELens allows only one meaning of its hooks."""
+    version = _version(config.get("sae_lens_training_version") or config.get("sae_lens_version"))
+    if config.get("model_class_name") == "TransformerBridge" or (version and version >= _NEEDS_LENS_3):
+        return 3
+    return 2 if version and version < _ALLOWS_LENS_3 else None
+
+
+def _version(text: object) -> tuple[int, ...] | None:
+    return tuple(int(number) for number in re.findall(r"[0-9]{1,9}", str(text))[:3]) or None
 
 
 def _read(config: Settings, activation: str, normalisation: str, tensors: Tensors) -> Weights:
@@ -114,7 +142,7 @@ def _read(config: Settings, activation: str, normalisation: str, tensors: Tensor
     elif activation == "jump" and "log_threshold" in tensors:
         weights["threshold"] = tensors.take("log_threshold", n_features).double().exp()
     elif activation == "jump":
-        weights["threshold"] = tensors.take("threshold", n_features).clamp(min=0)  # SAELens applies a ReLU as well
+        weights["threshold"] = tensors.take_threshold("threshold", n_features).clamp(min=0)  # it has a ReLU too
     elif activation in ("topk", "abs_topk"):
         weights["k"] = config.size("k", most=n_features)
         if config.flag("rescale_acts_by_decoder_norm"):

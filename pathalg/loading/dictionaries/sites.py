@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pathalg.errors import PathalgError, brief, warn
+from pathalg.errors import PathalgError, brief
 from pathalg.layers.network import Network
 from pathalg.loading.blueprint import Param
 from pathalg.loading.dictionaries.description import Description
@@ -16,7 +16,9 @@ _IN_BLOCK = r"(?:(?:model|language_model|transformer|gpt_neox|decoder)\.)*(?:blo
 _STREAM = {
     "hook_resid_pre": "resid_pre",
     "hook_in": "resid_pre",
+    "ln1.hook_in": "resid_pre",
     "hook_resid_mid": "resid_mid",
+    "ln2.hook_in": "resid_mid",
     "hook_resid_post": "resid_post",
     "hook_out": "resid_post",
     "": "resid_post",
@@ -24,12 +26,23 @@ _STREAM = {
 _MLP_INPUT = {
     "hook_resid_mid": "stream",
     "hook_mlp_in": "stream",
+    "ln2.hook_in": "stream",
     "ln2.hook_normalized": "normalised",
+    "ln2.hook_out": "mlp_in",
     "mlp.hook_in": "mlp_in",
+    "mlp.in.hook_in": "mlp_in",
     "pre_feedforward_layernorm": "mlp_in",
     "mlp.input": "mlp_in",
 }
-_BEFORE_OUT_NORM = {"hook_mlp_out": False, "mlp.hook_out": True, "post_feedforward_layernorm": False, "mlp": True}
+_BEFORE_OUT_NORM = {
+    "hook_mlp_out": False,
+    "ln2_post.hook_out": False,
+    "post_feedforward_layernorm": False,
+    "ln2_post.hook_in": True,
+    "mlp.hook_out": True,
+    "mlp.out.hook_out": True,
+    "mlp": True,
+}
 
 
 def fit(found: Description, network: Network[Param], model_name: str) -> dict[str, Any]:
@@ -55,7 +68,11 @@ def fit(found: Description, network: Network[Param], model_name: str) -> dict[st
     mlp = network.layers[layer].mlp
     if mlp is None and site not in ("resid_pre", "resid_post"):
         raise PathalgError(f"{name} sits at an MLP, and {model} has none: use one on a block's input or output")
-    if network.parallel and reads == "hook_resid_mid":
+    if mlp is not None and mlp.norm is None and reads.startswith("ln2."):
+        raise PathalgError(
+            f"{name} reads {reads}, and {model} has no norm before its MLPs: use the model that it was trained on"
+        )
+    if network.parallel and (site == "resid_mid" or reads == "hook_resid_mid"):
         raise PathalgError(
             f"{name} reads resid_mid, which {model} lacks, since its attention and MLP run in parallel: "
             "use one on a block's input or output"
@@ -67,14 +84,22 @@ def fit(found: Description, network: Network[Param], model_name: str) -> dict[st
     if mlp is not None and mlp.out_norm is not None:
         place["before_out_norm"] = _BEFORE_OUT_NORM.get(writes, False)
     if site == "transcoder":
-        # Folding moves the norm's gain and bias into the MLP's own weights.
-        place["reads"] = "normalised" if found.folded and _MLP_INPUT[reads] == "mlp_in" else _MLP_INPUT[reads]
-        if reads == "ln2.hook_normalized" and layer_norm and not found.folded:
-            warn(
-                f"{name} reads ln2.hook_normalized, which is taken to come before the LayerNorm's gain and bias. "
-                "If it was trained on TransformerLens 2 without fold_ln, write mlp.hook_in for that in its config"
-            )
+        place["reads"] = _transcoder_input(found, reads, layer_norm)
     return place
+
+
+def _transcoder_input(found: Description, hook: str, layer_norm: bool) -> str:
+    if found.folded and _MLP_INPUT[hook] != "stream":
+        return "normalised"  # folding moves the norm's gain and bias into the MLP's own weights
+    if hook != "ln2.hook_normalized" or not layer_norm:
+        return _MLP_INPUT[hook]
+    if found.lens_version is None:
+        raise PathalgError(
+            f"{found.name} reads ln2.hook_normalized, which comes after a LayerNorm's gain and bias in TransformerLens "
+            "2, and before them from version 3 on. Say which it was trained with: set transformer_lens_version to 2 "
+            "or 3 in its config"
+        )
+    return "mlp_in" if found.lens_version < 3 else "normalised"
 
 
 def _split(found: Description, hook: str) -> tuple[int, str]:

@@ -1,26 +1,27 @@
 """EleutherAI's sparsify: cfg.json and sae.safetensors, in a folder named for the module that they were trained on."""
 
 import re
-from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from pathalg.errors import PathalgError, brief
-from pathalg.files import read_object
 from pathalg.loading.dictionaries.description import Description, Weights
-from pathalg.loading.dictionaries.locations import Location
+from pathalg.loading.dictionaries.sources import Source
 from pathalg.loading.dictionaries.tensors import Tensors
 from pathalg.loading.settings import Settings
 
 
-def describe(file: Location, config: Settings) -> Description:
+def describe(source: Source, file: Path, config: Settings) -> Description:
     activation = config.option("activation", "topk", {"topk": "topk", "groupmax": "group_max"}, "activation")
-    config.refuse("signed activations", config.flag("signed"))
+    if config.flag("signed"):  # an option of early versions, which had only top-k
+        config.refuse("signed group-max activations", activation != "topk")
+        activation = "abs_topk"
     if config.refusals:
         raise PathalgError(f"{config.name} uses {' and '.join(config.refusals)}: use a dictionary of a supported kind")
     folder = file.parent
-    if re.fullmatch(r"seed\d+", folder.path.name):  # a run with several seeds puts each in a folder of its own
+    if re.fullmatch(r"seed\d+", folder.name):  # a run with several seeds puts each in a folder of its own
         folder = folder.parent
-    module = folder.path.name
+    module = folder.name
     if not re.search(r"\.\d|embed|^wte$", module):
         raise PathalgError(
             f"sparsify records a site only in its folder's name, and {brief(module)} names none: "
@@ -28,15 +29,7 @@ def describe(file: Location, config: Settings) -> Description:
         )
     hook, hook_out = (f"{module}.input", module) if config.flag("transcode") else (module, None)
     read = partial(_read, config, activation)
-    return Description(config.name, file, read, hook, hook_out, _trained_on(folder.parent), config.size("d_in"))
-
-
-def _trained_on(run: Location) -> str:
-    """The trainer leaves its own settings one folder up, where they may since have been removed."""
-    with suppress(PathalgError):
-        if (run / "config.json").is_file():
-            return str(read_object((run / "config.json").fetch()).get("model") or "")
-    return ""
+    return Description(config.name, partial(source.fetch, file), read, hook, hook_out, config.size("d_in"))
 
 
 def _read(config: Settings, activation: str, tensors: Tensors) -> Weights:

@@ -1,20 +1,17 @@
-"""A dictionary's weights file, mapped into memory. Each tensor is checked as it is taken, and none may be left over.
+"""A dictionary's weights file. Each tensor is checked as it is taken, and none may be left over.
 
-Matrices are not read here, so a NaN in one is found when it is used.
+A safetensors file is mapped into memory, and its matrices are not read here, so a NaN in one is found when it is used.
 """
 
-import math
-import struct
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from pathalg.errors import PathalgError, brief
 from pathalg.files import reason
-from pathalg.loading.checkpoint import read_file
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -25,7 +22,7 @@ class Tensors:
         if file.suffix not in (".npz", ".safetensors"):
             raise pickled(name)
         self.from_npz = file.suffix == ".npz"
-        self.left = _read_npz(file) if self.from_npz else {k: s.tensor for k, s in read_file(file).items()}
+        self.left = _read(file, name)
 
     def __contains__(self, key: str) -> bool:
         return key in self.left
@@ -54,6 +51,12 @@ class Tensors:
         if tensor.isnan().any() or (tensor.isinf().any() and "threshold" not in key):
             raise self.error(f"{key} has NaN or infinite values")
         return tensor.clone()
+
+    def take_threshold(self, key: str, n_features: int) -> Tensor:
+        """[feature], from a file that has a threshold for each feature or one for all."""
+        if self._peek(key).numel() == 1:
+            self.left[key] = self.left[key].reshape(1).expand(n_features)
+        return self.take(key, n_features)
 
     def check_all_taken(self) -> None:
         if self.left:
@@ -88,34 +91,14 @@ def wrong_width(name: str, width: int, d_model: int) -> PathalgError:
     )
 
 
-def _read_npz(file: Path) -> dict[str, Tensor]:
+def _read(file: Path, name: str) -> dict[str, Tensor]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            return {
-                member.filename.removesuffix(".npy"): torch.from_numpy(_read_array(file, archive, member))
-                for member in archive.infolist()
-            }
-    except PathalgError:
-        raise
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
+            return {key: torch.from_numpy(array) for key, array in archive.items()}
     except Exception as error:  # the readers raise many kinds
-        raise PathalgError(f"{file} is truncated or damaged ({reason(error)}): fetch or save it again") from None
-
-
-def _read_array(file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
-    """numpy maps no member of an archive, though one that is stored uncompressed is a plain stretch of the file."""
-    npy = np.lib.format
-    with archive.open(member) as stream:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(stream)
-        header_size = stream.tell()
-        if dtype.hasobject:
-            raise pickled(str(file))
-        if header_size + math.prod(shape) * dtype.itemsize != member.file_size:
-            raise ValueError(f"{brief(member.filename)} is not the size that its header gives")
-        if member.compress_type != zipfile.ZIP_STORED or len(shape) < 2 or not dtype.isnative:
-            stream.seek(0)
-            return npy.read_array(stream, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)
-    with file.open("rb") as raw:
-        raw.seek(member.header_offset + 26)  # a zip member's header ends with the lengths of two fields that follow it
-        lengths = struct.unpack("<HH", raw.read(4))
-        return np.memmap(file, dtype, "c", raw.tell() + sum(lengths) + header_size, shape, "F" if fortran else "C")
+        if "Object arrays" in str(error):
+            raise pickled(name) from None
+        cause = reason(error).split(". ")[0]
+        raise PathalgError(f"{name} is truncated or damaged ({cause}): fetch or save it again") from None

@@ -2,7 +2,7 @@
 
     SPARSIFY_DISABLE_TRITON=1 python tests/data/dictionaries/make.py
 
-Run it in an environment of its own, with sae-lens 6.57.2 and eai-sparsify 1.3.3. It does not import pathalg.
+Run it in an environment of its own, with sae-lens 6.60.9 and eai-sparsify 1.3.3. It does not import pathalg.
 """
 
 import json
@@ -43,6 +43,15 @@ SAELENS = {
         TRANSCODER | {"normalize_activations": "constant_norm_rescale"},
     ),
 }
+LATER = {
+    "topk-transcoder": ("topk_transcoder", "0.ln2.hook_out", "0.mlp.hook_out", TRANSCODER | {"k": K}),
+    "topk-skip-transcoder": (
+        "topk_skip_transcoder",
+        "1.ln2.hook_in",
+        "1.ln2_post.hook_out",
+        TRANSCODER | {"k": K, "rescale_acts_by_decoder_norm": True},
+    ),
+}
 # Folders are named for modules: `h` is GPT-2's list of blocks, and `layers` that of most other families.
 SPARSIFY = {
     "topk/layers.0": {},
@@ -62,7 +71,7 @@ def scramble(module):
 
 def write_saelens(folder, x, architecture, hook, hook_out, settings):
     metadata = SAEMetadata(hook_name=f"blocks.{hook}", hook_name_out=hook_out and f"blocks.{hook_out}")
-    if "ln2" in hook:
+    if "hook_normalized" in hook:
         metadata.model_from_pretrained_kwargs = {"fold_ln": True}
     training = architecture == "batchtopk"
     kind, config = (get_sae_training_class if training else get_sae_class)(architecture)
@@ -79,6 +88,21 @@ def write_sparsify(folder, x, settings):
     coder = SparseCoder.load_from_disk(folder)
     result = coder(x)
     return torch.zeros(len(x), N_FEATURES).scatter(1, result.latent_indices, result.latent_acts), result.sae_out
+
+
+def write_later_kinds(x):
+    """These have a seed of their own."""
+    torch.manual_seed(1)
+    made = {f"saelens/{name}": write_saelens(HERE / "saelens" / name, x, *spec) for name, spec in LATER.items()}
+    made["saelens/old-signed"] = write_old_saelens(
+        HERE / "saelens/old-signed",
+        x,
+        "topk",
+        hook_name="blocks.0.hook_resid_post",
+        activation_fn_str="topk",
+        activation_fn_kwargs={"k": 3, "signed": True},
+    )
+    return made
 
 
 def write_old_saelens(folder, x, source, **fields):
@@ -113,6 +137,7 @@ def main():
         normalize_activations="layer_norm",
         sae_lens_version="3.12.0",
     )
+    made |= write_later_kinds(x)
     expected = {"x": x}
     for name, (activations, output) in made.items():
         expected |= {f"{name}:activations": activations.contiguous(), f"{name}:output": output.contiguous()}
