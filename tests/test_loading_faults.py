@@ -34,6 +34,7 @@ def edit_config(folder, **fields):
     ("fields", "says"),
     [
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
+        ({"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "vision"}}, "model type 'gemma4'"),
         ({"model_type": "bert"}, "an encoder"),
         ({"model_type": "mamba"}, "model type 'mamba'"),
         ({"model_type": "opt", "do_layer_norm_before": False}, "post-LN"),

@@ -11,6 +11,7 @@ import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from test_families import our_logits
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import pathalg as pa
 from pathalg.errors import NoFamily
@@ -106,6 +107,23 @@ def test_what_transformers_and_torch_add_to_a_model_is_no_change():
     assert_explained(torch.compile(model), fresh())
 
 
+@pytest.mark.parametrize("name", ["gpt2", "mistral", "gemma3_text"])
+def test_a_model_with_transformers_default_attention(name):
+    model = fresh(name)
+    model.set_attn_implementation("sdpa")
+    assert_explained(model)
+
+
+def test_attention_that_cannot_be_probed_is_set_aside_and_a_users_own_is_refused(monkeypatch):
+    model = fresh("gemma2")
+    model.set_attn_implementation("flex_attention")
+    assert_explained(model, fresh("gemma2"))
+    assert model.config._attn_implementation == "flex_attention"
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "flex_attention", lambda *arguments, **keywords: None)
+    with pytest.raises(NoFamily, match="attention function"):
+        pa.load(model)
+
+
 def test_a_model_with_no_unembedding_is_refused():
     with pytest.raises(pa.PathalgError, match="AutoModelForCausalLM"):
         pa.load(fresh().transformer)
@@ -181,6 +199,19 @@ def test_an_adapter_in_a_models_folder_or_in_its_own(place, tmp_path, monkeypatc
     monkeypatch.setattr("pathalg.loading.pretrained.find_spec", lambda name: None)
     with pytest.raises(pa.PathalgError, match="pip install peft"):
         pa.load(folder)
+
+
+def test_an_adapter_on_the_hub_is_read_at_its_revision_and_its_model_at_its_own(tmp_path):
+    model = adapted()
+    model.peft_config["default"].base_model_name_or_path = "us/base"
+    for name, saved, branch, commit in (("base", fresh("llama"), "main", "a" * 40), ("lora", model, "v2", "b" * 40)):
+        repository = tmp_path / f"models--us--{name}"
+        saved.save_pretrained(repository / "snapshots" / commit, save_embedding_layers=False)
+        (repository / "refs").mkdir()
+        (repository / "refs" / branch).write_text(commit)
+    loaded = pa.load("us/lora", revision="v2", cache_dir=tmp_path, local_files_only=True)
+    assert (loaded.name, loaded.revision) == ("us/lora", "b" * 40)
+    assert_explained(loaded, model)
 
 
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path):

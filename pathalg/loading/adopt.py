@@ -29,7 +29,7 @@ class Adopted(NamedTuple):
 @plain_torch()
 def adopt(model: Any, name: str | None = None, fields: Mapping[str, Any] | None = None) -> Adopted:
     """`fields` stand in for the model's own config. A model that no family describes exactly raises `NoFamily`."""
-    own = getattr(model, "cfg", None) or getattr(model, "config", None)
+    own: Any = getattr(model, "cfg", None) or getattr(model, "config", None)
     if not isinstance(model, torch.nn.Module) or (own is None and fields is None):
         raise PathalgError(
             f"cannot load {brief(model, 40)}: give a name, a folder, a shape such as '2x4', "
@@ -38,14 +38,13 @@ def adopt(model: Any, name: str | None = None, fields: Mapping[str, Any] | None 
     plain = getattr(model, "_orig_mod", model) if hasattr(model, "cfg") else unwrapped(model)
     loaded_by = getattr(own, "_name_or_path", None)
     name = name or visible(str(loaded_by or getattr(own, "model_name", None) or type(plain).__name__))
+    stored = None
     if is_bridge(plain):
         own, stored = read_bridge(plain, name)
-    else:
-        stored = stored_from(plain.state_dict(), name, copy=False)
-    if fields is None:
-        fields = own if isinstance(own, Mapping) else own.to_dict() if hasattr(own, "to_dict") else vars(own)
+    fields = _fields(own) if fields is None else fields
     config, rounded = Settings(dict(fields), name), probe.rounded_constants(plain)
     plan = probe.with_rounded_constants(blueprint(config), rounded)
+    stored = stored or stored_from(plain.state_dict(), name, copy=False)
 
     if fault := _changes(model, plain) or _mismatch(model, plan, stored, name, rounded):
         repair = "Undo the change, or load the model by name"
@@ -54,6 +53,12 @@ def adopt(model: Any, name: str | None = None, fields: Mapping[str, Any] | None 
         raise NoFamily(f"{name} is not the model that its config describes: {fault}. {repair}")
     copies = stored_from({key: entry.tensor for key, entry in stored.items()}, name, copy=True)
     return Adopted(config, copies, rounded, getattr(model, "tokenizer", None) or loaded_by or None)
+
+
+def _fields(config: Any) -> Mapping[str, Any]:
+    if isinstance(config, Mapping):
+        return config
+    return config.to_dict() if hasattr(config, "to_dict") else vars(config)
 
 
 def _changes(model: torch.nn.Module, plain: Any) -> str | None:
@@ -82,7 +87,7 @@ def _mismatch(
     try:
         theirs = probe.own_logits(model, ids, weights.device)
     except Exception as error:  # the model's own code can raise anything
-        raise PathalgError(
+        raise NoFamily(
             f"{name} cannot be checked, since it fails on a tensor of ids ({visible(reason(error))[:200]}): "
             "load it by name, or pass its state_dict() with config="
         ) from None

@@ -29,7 +29,7 @@ def chat_text(
     `options` are variables of the template, such as enable_thinking. The text holds every special token that it
     needs, so no start token should be added to it.
     """
-    conversation, original = _conversation(messages), tokenizer.in_transformers()
+    conversation, original = _conversation(messages), tokenizer.chat_writer()
     options = {} if options is None else options
     if not isinstance(options, Mapping):
         raise PathalgError(f"the chat options are {brief(options)}: give a dict, such as {{'enable_thinking': False}}")
@@ -68,7 +68,7 @@ def _fixed_clock() -> str:
 
 
 def _template(tokenizer: Tokenizer, options: Mapping[str, object], model_name: str) -> str:
-    original = tokenizer.in_transformers()
+    original = tokenizer.chat_writer()
     templates = getattr(original, "chat_template", None)
     if isinstance(templates, dict) and templates and "default" not in templates:
         raise PathalgError(

@@ -1,6 +1,8 @@
 """Comparing our logits with a model's own, on random tokens and in float32."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -42,22 +44,32 @@ def probe_ids(weights: Weights) -> list[int]:
 
 def own_logits(model: Any, ids: list[int], device: torch.device) -> Tensor:
     """[pos, d_vocab], from the model's own forward pass, with no dropout and nothing compiled."""
-    inner = getattr(model, "original_model", model)  # a TransformerLens bridge does not list it among its modules
-    modes = {module: module.training for module in (*model.modules(), *inner.modules())}
     tokens = torch.tensor([ids], device=device)
     # Given no mask, TransformerLens takes a token with the id of its padding for padding.
     mask = {"attention_mask": torch.ones_like(tokens)} if hasattr(model, "cfg") else {}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.compiler.set_stance("force_eager"), _InFloat32():
-            output = model(tokens, **mask)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with _ready_to_compare(model), torch.compiler.set_stance("force_eager"), _InFloat32():
+        output = model(tokens, **mask)
     if not isinstance(output, Tensor):
         output = output[0] if isinstance(output, tuple) else output.logits
-    return output[0]  # type: ignore[no-any-return]
+    return output[0]
+
+
+@contextmanager
+def _ready_to_compare(model: Any) -> Iterator[None]:
+    """For the moment, switch off dropout, and the kinds of attention that do not run in float32."""
+    inner = getattr(model, "original_model", model)  # a TransformerLens bridge does not list it among its modules
+    with ExitStack() as restore:
+
+        def set_aside(owner: object, name: str, value: object) -> None:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for module in {*model.modules(), *inner.modules()}:
+            set_aside(module, "training", False)
+            config = vars(module).get("config")
+            if re.search("flash|flex", str(getattr(config, "_attn_implementation_internal", ""))):
+                set_aside(config, "_attn_implementation_internal", "eager")
+        yield
 
 
 def disagreement(weights: Weights, ids: list[int], theirs: Tensor) -> float:

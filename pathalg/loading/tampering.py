@@ -42,7 +42,11 @@ def replaced_forwards(model: torch.nn.Module) -> Iterator[str]:
 def swapped_modules(model: Any) -> Iterator[str]:
     """Each way in which a transformers model's modules differ from those that its config makes."""
     from transformers import PreTrainedModel
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    attention = ALL_ATTENTION_FUNCTIONS.get(model.config.get_text_config()._attn_implementation)
+    if attention is not None and not _home(attention).startswith("transformers."):
+        yield "an attention function that is not transformers' own"
     kind = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
     with torch.device("meta"):
         fresh = dict(kind(copy.deepcopy(model.config)).named_modules(remove_duplicate=False))

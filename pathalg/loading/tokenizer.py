@@ -48,10 +48,12 @@ class Tokenizer:
         self.adds_bos = added is not None
         self.disowns_bos = special_tokens.get("bos_token", "") is None
 
-    def in_transformers(self) -> Any:
-        """The same tokenizer as transformers has it, or None if it came from the `tokenizers` library."""
+    def chat_writer(self) -> Any:
+        """A tokenizer of transformers with this one's chat templates and special tokens, if there is one."""
         if self._original is None and self.source is not None:
-            self._original = _auto_tokenizer(self.source)
+            from transformers import PreTrainedTokenizerFast  # which is quicker to import than AutoTokenizer
+
+            self._original = _from_pretrained(PreTrainedTokenizerFast, self.source, **self._special_tokens)
         return self._original
 
     def encode(self, text: str) -> list[int]:
@@ -126,7 +128,9 @@ def read_tokenizer(source: Source, model_name: str, trust_remote_code: bool = Fa
         return None
     if found := read_directly(source, model_name):
         return Tokenizer(*found, source)
-    original = _auto_tokenizer(source, trust_remote_code)
+    from transformers import AutoTokenizer
+
+    original = _from_pretrained(AutoTokenizer, source, trust_remote_code=trust_remote_code)
     # With no vocabulary to read, AutoTokenizer makes a tokenizer that knows only its special tokens.
     return _wrapped(original, source) if len(original) > len(original.get_added_vocab()) + 1 else None
 
@@ -150,11 +154,9 @@ def _wrapped(original: Any, source: Source | None) -> Tokenizer:
     return Tokenizer(backend, {**declared_empty, **original.special_tokens_map}, source, original)
 
 
-def _auto_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
-    from transformers import AutoTokenizer
-
+def _from_pretrained(kind: Any, source: Source, **keywords: Any) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(**source.for_transformers(), trust_remote_code=trust_remote_code)
+        return kind.from_pretrained(**source.for_transformers(), **keywords)
     except Exception as error:  # transformers raises many kinds
         raise PathalgError(
             f"transformers cannot read the tokenizer of {source.name} ({visible(reason(error))[:300]}): "

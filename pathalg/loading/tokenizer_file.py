@@ -104,7 +104,7 @@ def _adds_nothing(settings: Mapping[str, Any], backend: Tokenizer) -> bool:
 
 
 def _text(token: Any) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token  # type: ignore[no-any-return]
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _is_plain_bpe(backend: Tokenizer) -> bool:

@@ -54,7 +54,7 @@ def blueprint(config: Settings) -> Blueprint:
     config.refuse("an encoder", kind in _ENCODERS or config.flag("is_encoder_decoder"))
     config.refuse("cross-attention to an encoder", config.flag("add_cross_attention"))
     for text in (config, config.section("text_config")):
-        two_way = text.flag("use_bidirectional_attention") or not text.flag("is_causal", True)
+        two_way = bool(text.get("use_bidirectional_attention")) or not text.get("is_causal", True)
         config.refuse("attention in both directions", two_way)
         config.refuse("settings that differ by layer (per_layer_config)", bool(text.get("per_layer_config")))
     read = lens.read if kind is None else FAMILIES.get(str(kind))
