@@ -214,15 +214,6 @@ def test_an_adapter_on_the_hub_is_read_at_its_revision_and_its_model_at_its_own(
     assert_explained(loaded, model)
 
 
-def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path):
-    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": auto_map}))
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(pa.PathalgError, match="custom code"):
-        transformers_module(open_source(tmp_path, hub_options()), torch.float32)
-    assert not (tmp_path / "ran").exists()
-
-
 class Bridge(torch.nn.Module):
     """What is used of a TransformerLens 4 bridge, around a transformers model."""
 

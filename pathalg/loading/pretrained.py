@@ -8,15 +8,17 @@ import torch
 from pathalg.errors import PathalgError, brief
 from pathalg.files import reason
 from pathalg.isolation import plain_torch
+from pathalg.loading.probe import check_causal
 from pathalg.loading.source import Source
 from pathalg.text import visible
 
 
 @plain_torch()
-def transformers_module(source: Source, dtype: torch.dtype, trust_remote_code: bool = False, **keywords: Any) -> Any:
-    """The language model in a source, with its adapter if it has one, in evaluation mode and with eager attention.
+def transformers_module(source: Source, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The causal language model in a source, on the CPU, in evaluation mode and with eager attention and experts.
 
-    `open_source(name, hub_options(...))` makes a source. Further `keywords` go to `from_pretrained`.
+    It has its adapter if there is one, and quantised weights are dequantised. A multimodal model may keep its other
+    parts, but gives logits for ids alone. `open_source(name, hub_options(revision))` makes a source.
     """
     has_config, adapter = source.find("config.json"), source.json("adapter_config.json")
     if not has_config and not adapter:
@@ -25,13 +27,18 @@ def transformers_module(source: Source, dtype: torch.dtype, trust_remote_code: b
         raise PathalgError(f"{source.name} holds an adapter, which takes peft to read: run 'pip install peft'")
     try:
         if has_config:
-            module, missing = _from_pretrained(source, dtype, trust_remote_code, keywords)
+            module, missing = _from_pretrained(source, dtype, trust_remote_code)
         else:
-            module = transformers_module(_base_of(source, adapter), dtype, trust_remote_code, **keywords)
+            module = transformers_module(_base_of(source, adapter), dtype, trust_remote_code)
             missing = _load_adapter(module, source)
     except PathalgError:
         raise
     except Exception as error:  # transformers raises many kinds
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise PathalgError(
+                f"{source.name} needs code of its own, which can do anything on this machine: "
+                "read that code, and allow it with trust_remote_code"
+            ) from None
         raise PathalgError(
             f"transformers cannot load {source.name} ({visible(reason(error))[:300]}): "
             "check that its from_pretrained reads it"
@@ -41,29 +48,40 @@ def transformers_module(source: Source, dtype: torch.dtype, trust_remote_code: b
             f"of {source.name}'s tensors, {len(missing)} are missing ({brief(', '.join(sorted(missing)[:3]), 200)}). "
             "Use a whole language model with its own config"
         )
+    check_causal(module, source.name)
     return module.eval().requires_grad_(False)
 
 
-def _from_pretrained(
-    source: Source, dtype: torch.dtype, trust_remote_code: bool, keywords: dict[str, Any]
-) -> tuple[Any, set[str]]:
+def _from_pretrained(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, set[str]]:
     import transformers
-    from transformers.models.auto import modeling_auto
 
-    kind = str(source.json("config.json").get("model_type"))
-    sees_images = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    where = source.for_transformers() | {"trust_remote_code": trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(**where)
+    if config.is_encoder_decoder:  # AutoModelForCausalLM would load the decoder alone, which is another model
+        raise PathalgError(f"{source.name} has an encoder and a decoder: use a decoder-only language model")
+    _ask_for_plain_weights(config, source.name)
     auto: Any = transformers.AutoModelForCausalLM
-    if sees_images and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        auto = transformers.AutoModelForImageTextToText
-    module, report = auto.from_pretrained(
-        **source.for_transformers(),
-        dtype=dtype,
-        attn_implementation="eager",
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-        **keywords,
-    )
+    kind = type(config)
+    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        auto = transformers.AutoModelForMultimodalLM
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    module, report = auto.from_pretrained(**where, **eager, config=config, dtype=dtype, output_loading_info=True)
+    if getattr(module, "is_quantized", False):  # some methods, such as bitsandbytes, dequantise only once loaded
+        module = module.dequantize(dtype)
     return module, set(report["missing_keys"])
+
+
+def _ask_for_plain_weights(config: Any, name: str) -> None:
+    """Change the config, so that transformers dequantises the weights as it reads them."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            # transformers would skip a method that it does not know, and read the stored integers as weights.
+            if not AutoHfQuantizer.supports_quant_method(settings):
+                method = brief(settings["quant_method"])
+                raise PathalgError(f"transformers cannot dequantise {name}'s {method} weights: use an unquantised copy")
+            part.quantization_config = settings | {"dequantize": True}
 
 
 def _base_of(source: Source, adapter: dict[str, Any]) -> Source:

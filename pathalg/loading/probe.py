@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from pathalg.errors import PathalgError
+from pathalg.files import reason
 from pathalg.layers.network import Attention
 from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families.llama import each_attention
+from pathalg.text import visible
 
 PROBE_TOKENS = 32
 TOLERANCE = 2e-3  # of the logits' standard deviation at a position, for every logit
@@ -83,6 +86,19 @@ def disagreement(weights: Weights, ids: list[int], theirs: Tensor) -> float:
     spread, size = ours.std(-1, keepdim=True), ours.square().mean(-1, keepdim=True).sqrt()
     shares = torch.cat([(gap - offset) / (spread + 1e-6), offset / (size + 1e-6)], -1)
     return float(shares.abs().nan_to_num(float("inf")).max())
+
+
+def check_causal(model: Any, name: str) -> None:
+    """Refuse a transformers model unless it gives logits for ids alone, and no position sees a later token."""
+    try:
+        first, second = (own_logits(model, [4, 5, 6, last], model.device) for last in (7, 8))
+    except Exception as error:  # the model's own code can raise anything
+        raise PathalgError(
+            f"{name} gives no logits for token ids alone ({visible(reason(error))[:200]}): use a causal language model"
+        ) from None
+    change = (first - second).abs()
+    if change[:-1].max() > 1e-4 * max(change[-1].max(), first.std()):
+        raise PathalgError(f"{name} lets a position see later tokens, as an encoder does: use a causal language model")
 
 
 def rounded_constants(model: torch.nn.Module) -> dict[str, torch.dtype]:
