@@ -7,7 +7,7 @@ import networkx as nx
 import torch
 from hypothesis import strategies as st
 
-from pathalg.model.nodes import PAST_THE_STREAM, POS, Logits, Node, Path, Step
+from pathalg.model.nodes import CHANCE, PAST_THE_STREAM, POS, Logits, Node, Path, Step
 
 
 @cache
@@ -121,6 +121,7 @@ def values(model, run, resolved=False):
         return [part for places, x in vectors(source, steps[:-1]) for part in split(places, maps[steps[-1]](x))]
 
     paths = list(every_path(model, run.rule))
+    paths += [Path(CHANCE, (), run.rule)] * (run.rule != "contrast" and not run.measure.linear)
     paths += [Path(POS, path.steps, run.rule) for path in paths if trace.graph.unequal]
     return {
         Path(path.source, path.steps, run.rule, places): float(

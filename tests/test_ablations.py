@@ -86,7 +86,7 @@ def test_the_mean_does_not_depend_on_the_answers():
         return pa.patch(run, "through 0.1", replacement="mean").by_row[0]
 
     means = on("gpt2", "0.1", [[0, 1, 11, 3], [0, 4, 11, 6], [0, 7, 11, 9]]).mean(0, keepdim=True)
-    expected = float(hooked("gpt2", [[0, 1, 2, 3]], {"0.1": means})[0, 1])
+    expected = float(hooked("gpt2", [[0, 1, 2, 3]], {"0.1": means})[0].log_softmax(-1)[1])
     assert first_row(["a", "bcd", "ef"])["patched"] == pytest.approx(expected, abs=1e-4)
     assert first_row(["ab", "bcd", "ef"]) == pytest.approx(first_row(["ab", "b", "ra"]))
 

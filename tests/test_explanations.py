@@ -1,69 +1,29 @@
-"""`nodes` and `explain` on tiny random models, against paths listed one by one."""
+"""The routes and flows of `explain` on tiny random models, against paths listed one by one."""
 
 import json
 import subprocess
 import sys
 from collections import defaultdict
-from functools import cache
-from pathlib import Path
 from statistics import mean, stdev
 
-import oracle
 import pytest
 import sympy
 import tiny
 import torch
-import transformers
 from conftest import ROOT, program
 from dictionary_files import write_sae
+from explained import MIXED, enumerated, pair, single_rows
 
 import pathalg as pa
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*cancel heavily"),
-    pytest.mark.filterwarnings("ignore:.*no path of .* leads from"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*no path of .* leads from")
 
 # With tiny.IDS and tiny.OTHER, slots 3 and 6 differ.
 CLASSES = dict.fromkeys((3, 6), "changed") | dict.fromkeys((4, 7), "after") | dict.fromkeys((5, 8), "between")
-MIXED = {
-    "prompt": [tiny.IDS, [5, 2, 8, 1, 7, 6], [4, 9, 9, 3, 12, 2, 7], [3, 1, 4, 1, 5]],
-    "baseline": [tiny.OTHER, [5, 3, 8, 1, 7, 6], [4, 9, 9, 11, 12, 2, 7], [3, 1, 9, 1, 5]],
-    "target": [3, 6, 2, 8],
-    "versus": [4, 1, 9, 7],
-}
-
-
-def pair(name="gpt2", **settings):
-    return pa.trace(tiny.model(name), tiny.IDS, 3, 4, tiny.OTHER, **settings)
-
-
-@cache
-def enumerated(name, neurons=0):
-    """{words after the source: value}, from the oracle. The first `neurons` of m1 are told apart from the rest."""
-    listing = oracle.Oracle(tiny.oracle(name), oracle.equal_pair(tiny.IDS, tiny.OTHER), 3, 4)
-    values = listing.values({1: neurons} if neurons else ())
-    paths = {tuple(path.split()[1:]): value for path, value in values.items()}
-    for words, value in enumerated(name).items() if neurons else ():
-        if words[-1:] == ("m1",):
-            paths[(*words[:-1], "m1.others")] = value - sum(paths[(*words[:-1], f"m1.{i}")] for i in range(neurons))
-    return paths
 
 
 def is_in(word, members):
     return any(word == member or word.startswith((member + ":", member + ".")) for member in members.split(","))
-
-
-def by_node(nodes):
-    return {node["node"]: node["value"] for node in nodes.nodes}
-
-
-def through_each(paths):
-    sums = defaultdict(float)
-    for words, value in paths.items():
-        for word in words:
-            sums[word] += value
-    return dict(sums)
 
 
 def assert_adds_up(run, explanation):
@@ -72,56 +32,6 @@ def assert_adds_up(run, explanation):
     assert explanation.total == pytest.approx(run.output, abs=1e-7)
     for route in [*explanation.routes[:4], *explanation.routes[-1:]]:
         assert pa.evaluate(run, route.pattern) == pytest.approx(route.value, abs=1e-8)
-
-
-# Nodes
-
-
-@pytest.mark.parametrize("name", tiny.NARROW)
-def test_nodes_equal_enumeration(name):
-    found = by_node(pa.nodes(pair(name)))
-    assert found == pytest.approx(through_each(enumerated(name)), abs=1e-8)
-    assert list(found.values()) == sorted(found.values(), key=abs, reverse=True)
-
-
-def test_nodes_of_a_set_count_only_its_paths():
-    paths = {words: value for words, value in enumerated("gpt2").items() if "m0" in words and "1.1:k" not in words}
-    nodes = pa.nodes(pair(), "through m0 avoiding 1.1:k")
-    assert by_node(nodes) == pytest.approx(through_each(paths), abs=1e-8)
-    assert nodes.total == pytest.approx(sum(paths.values()), abs=1e-8)
-
-
-def test_split_nodes_equal_enumeration():
-    found = by_node(pa.nodes(pair(), split="m1"))
-    found["m1.others"] = sum(found.pop(f"m1.{i}") for i in range(2, 20))
-    assert found == pytest.approx(through_each(enumerated("gpt2", 2)), abs=1e-8)
-
-
-@pytest.mark.parametrize("positions", [False, True, "named"])
-@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
-def test_a_node_selects_its_own_paths(rule, positions):
-    run = pair("qwen3/narrow", rule=rule)
-    nodes = pa.nodes(run, "avoiding 0.1", positions=positions, split="m0").nodes
-    for node in nodes[:4] + nodes[4 :: len(nodes) // 4]:
-        assert pa.evaluate(run, f"through {node['node']} avoiding 0.1") == pytest.approx(node["value"], abs=1e-8)
-
-
-def test_nodes_by_position_add_up_to_those_without():
-    sums = defaultdict(float)
-    for node, value in by_node(pa.nodes(pair(), positions=True)).items():
-        sums[node.partition("@")[0]] += value
-    assert sums == pytest.approx(through_each(enumerated("gpt2")), abs=1e-8)
-
-
-def single_rows():
-    return [pa.trace(tiny.model("gpt2"), **{key: column[i] for key, column in MIXED.items()}) for i in range(4)]
-
-
-def test_nodes_of_mixed_templates_are_means_with_standard_errors():
-    rows = single_rows()
-    for node in pa.nodes(pa.trace(tiny.model("gpt2"), **MIXED), top=3, positions=True).nodes:
-        values = [pa.evaluate(row, f"through {node['node']}") for row in rows]
-        assert (node["value"], node["standard_error"]) == pytest.approx((mean(values), stdev(values) / 2), abs=1e-8)
 
 
 # Routes and flows
@@ -264,16 +174,6 @@ def test_check_patches_each_route_both_ways():
         assert route.patched == pytest.approx((restore - patch) / 2)
 
 
-@pytest.mark.parametrize("view", ["heads", "positions", "bars"])
-def test_nodes_are_drawn(view):
-    nodes = pa.nodes(pair(), positions=True)
-    axes = pa.render(nodes, view=view).axes[0]
-    if view == "bars":
-        assert [bar.get_width() for bar in axes.patches] == pytest.approx([n["value"] for n in nodes.nodes[:20]])
-    else:
-        assert axes.images[0].get_array().sum() == pytest.approx(sum(through_each(enumerated("gpt2")).values()))
-
-
 # Any question
 
 
@@ -363,158 +263,6 @@ def test_a_model_with_no_layers_has_only_its_direct_path():
     assert [route.value for route in explanation.routes] == pytest.approx([run.output], abs=1e-4)
     assert "direct path from the input to the logits carries 100%" in " ".join(str(explanation).split())
     assert pa.render(explanation).source
-
-
-# Verdicts
-
-
-@pytest.mark.filterwarnings("ignore::pathalg.PathalgWarning")
-def test_an_effect_that_cancels_is_not_a_circuit():
-    there_and_back = [tiny.IDS, tiny.OTHER]
-    explanation = pa.explain(pa.trace(tiny.model("gpt2"), there_and_back, 3, 4, there_and_back[::-1]))
-    assert explanation.verdict == "near zero"
-    assert "no circuit" in str(explanation)
-    assert "of the effect" not in str(explanation)
-    assert all(route.share is None for route in explanation.routes)
-    assert "near zero" in pa.render(explanation).source
-    json.dumps(explanation.to_dict(), allow_nan=False)
-
-
-def test_an_effect_shared_by_many_like_heads_is_spread_thin():
-    """Forty copies of a head each carry under the share that a group's member needs."""
-    state, config = tiny.lens(n_layers=1, n_heads=1)
-    state = {key: value.repeat(40, 1, 1) if ".attn." in key else value for key, value in state.items()}
-    state["blocks.0.attn.W_Q"] *= 0
-    model = pa.load(state, config=config | {"n_heads": 40}, dtype="float64")
-    explanation = pa.explain(pa.trace(model, tiny.IDS, 3, 4, tiny.OTHER))
-    assert (explanation.verdict, explanation.groups) == ("spread thin", [])
-    assert "not a circuit" in " ".join(str(explanation).split())
-
-
-SHIP = {"prompt": "She saw the green ship. It was a green", "baseline": "She saw the small ship. It was a green"}
-
-
-@cache
-def ship():
-    return pa.trace("two-layer", **SHIP, target=" ship")
-
-
-def test_groups_that_miss_the_effect_are_said_to():
-    explanation = pa.explain(ship(), names={"idle": "0.0"})
-    assert explanation.verdict == "spread thin"
-    assert "leave much of it out" in str(explanation)
-
-
-def test_listing_few_routes_does_not_change_the_verdict():
-    assert pa.explain(pair(), top=1).verdict == pa.explain(pair()).verdict
-
-
-# Words
-
-
-def test_attention_is_that_of_transformers():
-    groups = pa.explain(pair(), groups=10).groups
-    patterns = {
-        run: tiny.oracle("gpt2")(torch.tensor([ids]), output_attentions=True).attentions
-        for run, ids in (("prompt", tiny.IDS), ("baseline", tiny.OTHER))
-    }
-    looks = [look for group in groups for look in group.looks]
-    assert looks
-    for look in looks:
-        for run, layers in patterns.items():
-            heads = [map(int, head.split(".")) for head in look["heads"]]
-            weights = [float(layers[layer][0, h, look["from"], look[run]["position"]]) for layer, h in heads]
-            assert look[run]["weight"] == pytest.approx(sum(weights) / len(weights), abs=1e-4)
-
-
-def test_a_head_is_named_for_its_score_only_where_it_attends_so():
-    induction = {head["head"] for head in pa.heads("two-layer").heads if head["induction"] > 0.6}
-    groups = pa.explain(ship()).groups
-    assert {"0.7"} <= set(groups[0].roles["previous token"])
-    assert induction & set(groups[-1].roles["induction"])
-    assert (groups[-1].attends["prompt"]["token"], groups[-1].raises[0]) == (" ship", " ship")
-    no_repeat = pa.trace("two-layer", "She saw the green", " and", baseline="She saw a green")
-    assert pa.explain(no_repeat, names={"same heads": sorted(induction)}).groups[0].roles == {}
-
-
-def test_tokens_raised_are_likely_ones():
-    run = ship()
-    likely = {i for baseline in (False, True) for i in run.logits(baseline=baseline)[-1].topk(10).indices.tolist()}
-    text = transformers.PreTrainedTokenizerFast(tokenizer_file=str(ROOT / "models/weights/text/tokenizer.json"))
-    last = pa.explain(run).groups[-1]
-    assert set(last.raises + last.lowers) <= {text.decode([i]) for i in likely}
-
-
-# Errors and the command
-
-
-@pytest.mark.parametrize(
-    ("settings", "says"),
-    [
-        ({"names": {"a": "9.9"}}, "no head 9.9"),
-        ({"names": {"a": "m0.20"}}, "no neuron"),
-        ({"names": {"a": "0.0@40"}}, "no such position"),
-        ({"names": {"a": "tok"}}, "heads, MLPs, neurons or features"),
-        ({"names": {"a": "0.0*"}}, "not one word"),
-        ({"names": {"a": ""}}, "names nothing"),
-        ({"names": {"a": []}}, "names no group"),
-        ({"names": {"a": 0.1}}, "names no group"),
-        ({"names": {" ": "0.1"}}, "has no name"),
-        ({"names": {1: "0.1", "1": "0.0"}}, "same name"),
-        ({"names": ["0.1"]}, "give a dict"),
-        ({"names": {f"g{i}": "0.0" for i in range(11)}}, "limit of 10"),
-        ({"groups": 11}, "groups"),
-        ({"top": 0}, "top"),
-    ],
-)
-def test_bad_settings_are_refused(settings, says):
-    with pytest.raises(pa.PathalgError, match=says):
-        pa.explain(pair(), **settings)
-
-
-QUESTION = ["--prompt", SHIP["prompt"], "--baseline", SHIP["baseline"], "--target", " ship"]
-
-
-def test_with_no_baseline_it_says_how_to_give_one(cli):
-    with pytest.raises(pa.PathalgError, match=r"--baseline.*--mask"):
-        pa.explain(pa.trace(tiny.model("gpt2"), tiny.IDS, 3))
-    status, _, errors = cli("explain", "two-layer", *QUESTION[:2], *QUESTION[4:])
-    assert (status, "--mask" in errors) == (2, True)
-
-
-def test_the_command_explains_the_log_probability_unless_there_is_a_versus(cli):
-    fields = json.loads(cli("explain", "two-layer", *QUESTION, "--json")[1])
-    assert fields["measure"] == "logprob"
-    assert fields["total"] == pytest.approx(pa.trace("two-layer", **SHIP, target=" ship", measure="logprob").output)
-    assert json.loads(cli("explain", "two-layer", *QUESTION, "--versus", " house", "--json")[1])["measure"] == "logit"
-
-
-def test_a_printed_pattern_can_be_pasted(cli):
-    text = cli("explain", "two-layer", *QUESTION, "--measure", "logit", "--top", "2")[1]
-    pattern = text.splitlines()[-2].removeprefix("1  ")
-    value = json.loads(cli("sum", "two-layer", pattern, *QUESTION, "--json")[1])["value"]
-    assert value == pytest.approx(pa.explain(ship()).routes[0].value, abs=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore::pathalg.PathalgWarning")
-def test_odd_tokens_and_names_stay_text_within_the_width(cli):
-    odd = '<b>&"\\N $x$ \x1b[31m'
-    question = [
-        "--prompt",
-        f"{odd} 本 green ship, green",
-        "--baseline",
-        f"{odd} 本 <i> ship, green",
-        "--target",
-        " ship",
-    ]
-    names = ["--name", f"{odd}=0.7, 0.4", "--name", f"={'long ' * 30}=1._", "--check"]
-    status, text, errors = cli("explain", "two-layer", *question, *names, "--draw", "a.svg", "--save", "a.csv")
-    assert status == 0, errors
-    assert "\x1b" not in text + Path("a.csv").read_text() + Path("a.svg").read_text()
-    assert "<b>" not in Path("a.svg").read_text()
-    assert "&lt;b&gt;&amp;" in Path("a.svg").read_text()
-    assert max(map(len, text.partition("Each route as a pattern")[0].splitlines())) <= 80
-    assert "<b>" not in pa.explain(ship(), names={odd: "0.7"})._repr_html_()
 
 
 @pytest.mark.filterwarnings("ignore::pathalg.PathalgWarning")  # a random dictionary fits badly

@@ -39,14 +39,14 @@ def test_several_rows_show_how_often_the_target_wins(versus, memory):
 @pytest.mark.xdist_group("hub")
 def test_a_year_that_is_read_as_a_token_id_is_shown():
     with pytest.warns(pa.PathalgWarning, match=r'implausible: "L" \(id 43\), from .*correct_idx'):
-        run = pa.trace(hub_model("gpt2"), data=DATA / "prompts" / "year-as-id.csv")
+        run = pa.trace(hub_model("gpt2"), data=DATA / "prompts" / "year-as-id.csv", measure="logit")
     assert run.output == pytest.approx(13.2691, abs=1e-3)
 
 
 @pytest.mark.xdist_group("hub")
 def test_a_word_with_no_space_is_warned_of_only_if_the_model_agrees():
     run = pa.trace(hub_model("gpt2"), "The war lasted from the year 1732 to the year 17", "95")
-    assert 'logit of "95"' in str(run)
+    assert 'log-probability of "95"' in str(run)
     with pytest.warns(pa.PathalgWarning) as warned:
         pa.trace(hub_model("gpt2"), "The Eiffel Tower is in the city of", "Paris")
     assert '" Paris" is likelier' in str(warned[0].message)
@@ -54,12 +54,12 @@ def test_a_word_with_no_space_is_warned_of_only_if_the_model_agrees():
 
 @pytest.mark.xdist_group("hub")
 def test_the_offset_that_all_logits_share_is_named():
-    run = pa.trace(hub_model("gpt2"), "The Eiffel Tower is in the city of", " Paris")
+    run = pa.trace(hub_model("gpt2"), "The Eiffel Tower is in the city of", " Paris", measure="logit")
     text = " ".join(str(run).split())
     assert run.output == pytest.approx(-90.9, abs=0.05)
     assert 'predicts " London"' in text
     assert f"share an offset, which is {float(run.logits()[-1].mean()):+.4f}"[:32] in text
-    assert "give --versus, or --measure centred" in text
+    assert "give --versus, or use the default measure" in text
 
 
 def test_the_offset_is_not_named_when_it_is_left_out():
@@ -67,18 +67,11 @@ def test_the_offset_is_not_named_when_it_is_left_out():
     state |= {f"blocks.{i}.attn.b_{port}": torch.zeros(2, 4) for i in range(2) for port in "QKV"}
     state |= {f"blocks.{i}.attn.b_O": torch.zeros(12) for i in range(2)} | {"unembed.b_U": torch.full((20,), 50.0)}
     model = pa.load(state, config=config)
-    questions = {}, {"versus": 4}, {"measure": "centred"}, {"baseline": OTHER, "measure": "logprob"}
+    questions = {"measure": "logit"}, {"versus": 4}, {"measure": "centred"}, {}
     assert ["offset" in str(pa.trace(model, IDS, 3, **more)) for more in questions] == [True, False, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:.*is several tokens")
-def test_logits_of_answers_of_unequal_length_are_warned_of():
-    with pytest.warns(pa.PathalgWarning, match="2 tokens and the versus 1.*--measure logprob"):
-        pa.trace(tiny.with_letters("gpt2"), "abc", "de", "f", "akc")
-    pa.trace(tiny.with_letters("gpt2"), "abc", "de", "f", "akc", measure="logprob")
-
-
-@pytest.mark.filterwarnings("ignore:.*(is several tokens|cancel heavily)")
 @pytest.mark.parametrize("answers", [("de", "fgh"), ("def", "g"), (["d", "efg"], ["hi", "jk"])], ids=str)
 def test_a_token_has_one_position_whatever_the_answers_lengths(answers):
     run = pa.trace(tiny.with_letters("gpt2"), ["abcd", "efgh"], *answers, ["akcd", "ekgh"], measure="logprob")
@@ -88,7 +81,6 @@ def test_a_token_has_one_position_whatever_the_answers_lengths(answers):
     assert pa.patch(run, "tok@2 ...").effect == pytest.approx(-run.output)
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize("rule", ["frozen", "contrast"])
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize(
@@ -111,12 +103,10 @@ def test_extreme_scales_give_a_true_proof_or_a_refusal(stream, out, rows, rule):
         assert found.bound <= abs(found[-1].value) * 1.001
 
 
-def test_a_logit_before_its_cap_is_called_that():
-    frozen = pa.trace(tiny.model("gemma2"), IDS, 3, baseline=OTHER, rule="frozen")
-    logit = float(1.5 * torch.atanh(tiny.logits("gemma2", IDS)[-1, 3] / 1.5))
-    assert frozen.output == pytest.approx(logit, rel=1e-3)
-    assert "before its final cap, the forward pass gives" in str(pa.evaluate(frozen, by="order"))
-    assert " cap" not in str(pa.patch(frozen)) + str(pa.trace(tiny.model("gemma2"), IDS, 3, baseline=OTHER))
+def test_a_capped_logit_is_the_models_own_under_the_frozen_rule():
+    frozen = pa.trace(tiny.model("gemma2"), IDS, 3, baseline=OTHER, rule="frozen", measure="logit")
+    logit = float(tiny.logits("gemma2", IDS)[-1, 3])
+    assert (frozen.output, pa.evaluate(frozen)) == pytest.approx((logit, logit), abs=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:.*is several tokens")

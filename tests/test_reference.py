@@ -32,17 +32,15 @@ def test_gpt2s_sums(rule):
     assert {p: pa.evaluate(run, p) for p in GPT2[rule]["sums"]} == pytest.approx(GPT2[rule]["sums"], abs=1e-3)
 
 
-@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
-def test_gpt2s_paths_add_up_to_transformers_own_logit(rule):
-    run = traced("gpt2", GPT2["contrast"], versus=None, rule=rule)
-    oracle, tokenizer = (
-        transformers.GPT2LMHeadModel.from_pretrained("gpt2"),
-        transformers.AutoTokenizer.from_pretrained("gpt2"),
-    )
+def test_gpt2s_paths_add_up_to_transformers_own_logit():
+    oracle = transformers.GPT2LMHeadModel.from_pretrained("gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
     ids = [[50256, *tokenizer.encode(GPT2["contrast"][key])] for key in ("prompt", "baseline")]
     prompt, baseline = oracle(torch.tensor(ids)).logits[:, -1, tokenizer.encode(" Mary")[0]].tolist()
     assert prompt == pytest.approx(-67.0016, abs=1e-3)
-    assert pa.evaluate(run) == pytest.approx(prompt - baseline * (rule == "contrast"), abs=1e-3)
+    expected = {"frozen": prompt, "gate": prompt, "contrast": prompt - baseline}
+    runs = {rule: traced("gpt2", GPT2["contrast"], versus=None, rule=rule, measure="logit") for rule in expected}
+    assert {rule: pa.evaluate(run) for rule, run in runs.items()} == pytest.approx(expected, abs=1e-3)
 
 
 def test_gpt2s_patches():
@@ -84,7 +82,7 @@ def test_gpt2s_tokens():
     with pytest.warns(pa.PathalgWarning, match="ends in a space"):
         assert pa.trace(model, "to ").tokens == ["<|endoftext|>", "to", " "]
     assert pa.trace(model, "<|endoftext|>a 😀").tokens == ["<|endoftext|>", "a", " \\xf0\\x9f\\x98", "\\x80"]
-    assert 'logit of " Mary"' in str(pa.trace(model, GPT2["frozen"]["prompt"]))
+    assert 'log-probability of " Mary"' in str(pa.trace(model, GPT2["frozen"]["prompt"]))
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -15,8 +15,8 @@ from pathalg.search import search
 from pathalg.search.proof import Proof
 from pathalg.search.sketch import Sketch
 
-# Random patterns are often empty or zero, and the paths of a random model cancel.
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|is empty|so it is 0)")
+# Random patterns are often empty or zero.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is empty|so it is 0)")
 
 RULES = ["frozen", "gate", "contrast"]
 IDS, OTHER = [5, 9, 3, 7], [5, 2, 3, 8]
