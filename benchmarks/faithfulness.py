@@ -16,8 +16,9 @@ import torch
 from common import NAMES, ioi
 
 import pathalg as pa
+from pathalg.analyses.circuits.edges import refined, score_edges
+from pathalg.analyses.circuits.faithfulness import faithfulness_curve
 from pathalg.engine.readout import Readout
-from pathalg.interventions.circuits import faithfulness_curve, refined, score_edges
 from pathalg.layers.transformer import embed, stages
 
 PAIRS, SEEDS, STEPS = 12, 3, 5

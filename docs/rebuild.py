@@ -8,22 +8,22 @@ from collections import Counter
 from pathlib import Path
 
 import typer
+from pathalg.results import explanation, figures, ranking, readings
 
 import pathalg as pa
 from pathalg.analyses.attention import Attention
+from pathalg.analyses.circuits.circuit import Circuit
 from pathalg.analyses.composition import Composition
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.analyses.heads import Heads
 from pathalg.analyses.neuron import Neuron
 from pathalg.analyses.ngrams import Bigrams, Trigrams
 from pathalg.analyses.orders import Orders
+from pathalg.analyses.report.document import Page
+from pathalg.analyses.result import Result
 from pathalg.analyses.scores import Scores
-from pathalg.api.circuit import Circuit
 from pathalg.cli.main import app
 from pathalg.model.nodes import Path as ModelPath
-from pathalg.rendering.page.document import Page
-from pathalg.results import explanation, figures, ranking, readings
-from pathalg.results.table import Result
 
 CLASSES = [
     *(pa.Model, pa.PathSet, ModelPath, pa.Run, explanation.Explanation, explanation.Group, explanation.Route),

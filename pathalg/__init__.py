@@ -15,27 +15,29 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from pathalg.analyses.attention import attention as attention
+    from pathalg.analyses.circuits.circuit import circuit as circuit
+    from pathalg.analyses.circuits.edges import edges as edges
+    from pathalg.analyses.comparison import compare as compare
+    from pathalg.analyses.composition import composition as composition
+    from pathalg.analyses.decoding import decode as decode
     from pathalg.analyses.expand import expand as expand
-    from pathalg.api.circuit import circuit as circuit
-    from pathalg.api.circuit import edges as edges
-    from pathalg.api.paths import compare as compare
-    from pathalg.api.paths import decode as decode
-    from pathalg.api.paths import evaluate as evaluate
-    from pathalg.api.paths import explain as explain
-    from pathalg.api.paths import nodes as nodes
-    from pathalg.api.paths import patch as patch
-    from pathalg.api.paths import rank as rank
-    from pathalg.api.pictures import render as render
-    from pathalg.api.pictures import report as report
-    from pathalg.api.weights import attention as attention
-    from pathalg.api.weights import bigrams as bigrams
-    from pathalg.api.weights import composition as composition
-    from pathalg.api.weights import heads as heads
-    from pathalg.api.weights import matrix as matrix
-    from pathalg.api.weights import neuron as neuron
-    from pathalg.api.weights import orders as orders
-    from pathalg.api.weights import scores as scores
-    from pathalg.api.weights import trigrams as trigrams
+    from pathalg.analyses.explanation.account import explain as explain
+    from pathalg.analyses.heads import heads as heads
+    from pathalg.analyses.neuron import neuron as neuron
+    from pathalg.analyses.ngrams import bigrams as bigrams
+    from pathalg.analyses.ngrams import trigrams as trigrams
+    from pathalg.analyses.nodes import nodes as nodes
+    from pathalg.analyses.orders import orders as orders
+    from pathalg.analyses.patching.patch import patch as patch
+    from pathalg.analyses.ranking import Ranking as Ranking
+    from pathalg.analyses.ranking import rank as rank
+    from pathalg.analyses.render import render as render
+    from pathalg.analyses.report.document import report as report
+    from pathalg.analyses.saved import read as read
+    from pathalg.analyses.scores import scores as scores
+    from pathalg.analyses.sums import evaluate as evaluate
+    from pathalg.analyses.weights import matrix as matrix
     from pathalg.engine.run import Run as Run
     from pathalg.engine.tracing import trace as trace
     from pathalg.errors import PathalgError as PathalgError
@@ -43,23 +45,39 @@ if TYPE_CHECKING:
     from pathalg.loading.load import load as load
     from pathalg.loading.model import Model as Model
     from pathalg.paths.selection import PathSet as PathSet
-    from pathalg.results.ranking import Ranking as Ranking
 
-_NAMES = {
-    "loading.load": "load",
-    "loading.model": "Model",
-    "analyses.expand": "expand",
-    "paths.selection": "PathSet",
-    "engine.tracing": "trace",
-    "engine.run": "Run",
-    "api.paths": "explain nodes rank evaluate patch decode compare",
-    "api.circuit": "edges circuit",
-    "api.pictures": "render report",
-    "api.weights": "neuron matrix bigrams trigrams heads composition scores orders attention",
-    "results.ranking": "Ranking",
-    "errors": "PathalgError PathalgWarning",
+_HOMES = {
+    "load": "loading.load",
+    "Model": "loading.model",
+    "expand": "analyses.expand",
+    "PathSet": "paths.selection",
+    "trace": "engine.tracing",
+    "Run": "engine.run",
+    "explain": "analyses.explanation.account",
+    "nodes": "analyses.nodes",
+    "rank": "analyses.ranking",
+    "Ranking": "analyses.ranking",
+    "evaluate": "analyses.sums",
+    "patch": "analyses.patching.patch",
+    "decode": "analyses.decoding",
+    "compare": "analyses.comparison",
+    "edges": "analyses.circuits.edges",
+    "circuit": "analyses.circuits.circuit",
+    "read": "analyses.saved",
+    "render": "analyses.render",
+    "report": "analyses.report.document",
+    "neuron": "analyses.neuron",
+    "matrix": "analyses.weights",
+    "bigrams": "analyses.ngrams",
+    "trigrams": "analyses.ngrams",
+    "heads": "analyses.heads",
+    "composition": "analyses.composition",
+    "scores": "analyses.scores",
+    "orders": "analyses.orders",
+    "attention": "analyses.attention",
+    "PathalgError": "errors",
+    "PathalgWarning": "errors",
 }
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_HOMES)
 
 

@@ -42,8 +42,7 @@ class TorchDevice(Protocol):
 class HeadScores(Protocol):
     """What `pathalg.heads` gives."""
 
-    @property
-    def heads(self) -> list[dict[str, Any]]: ...
+    def labels(self) -> dict[str, str]: ...
 
 
 File: TypeAlias = str | os.PathLike[str]

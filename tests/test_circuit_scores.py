@@ -6,11 +6,11 @@ import pytest
 import tiny
 import torch
 from conftest import DATA
+from pathalg.interventions import circuits
 
 import pathalg as pa
+from pathalg.analyses.patching.experiments import conduct, keeping_edges
 from pathalg.engine.replacements import Replacement
-from pathalg.interventions import circuits
-from pathalg.interventions.patch import conduct, keeping_edges
 from pathalg.paths.circuit_file import read_circuit
 from pathalg.paths.selection import PathSet
 

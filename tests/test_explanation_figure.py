@@ -5,8 +5,8 @@ import xml.etree.ElementTree as ET
 import drawings
 import pytest
 
-from pathalg.rendering.explanation import Arrow, Box, draw
-from pathalg.rendering.layout import laid_out
+from pathalg.rendering.graphviz_files import laid_out
+from pathalg.rendering.groups import Arrow, Box, draw
 
 WORDS = "When John and Mary went to the shops , John gave the bag to"
 TOKENS = ["<|endoftext|>", *(word if word == "," else f" {word}" for word in WORDS.split())]

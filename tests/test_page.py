@@ -18,9 +18,9 @@ from playwright.sync_api import sync_playwright
 from test_pictures import HOSTILE, hostile_run
 
 import pathalg as pa
+from pathalg.analyses.report.attention import MAX_ROWS
 from pathalg.rendering import style
-from pathalg.rendering.layout import NoGraphvizError
-from pathalg.rendering.page.attention import MAX_ROWS
+from pathalg.rendering.graphviz_files import NoGraphvizError
 from pathalg.text import visible
 
 pytestmark = [
@@ -350,7 +350,7 @@ def test_without_graphviz_only_the_explanations_figure_is_missing(visit, monkeyp
     def missing(*_):
         raise NoGraphvizError("install Graphviz")
 
-    monkeypatch.setattr("pathalg.rendering.page.contents.laid_out", missing)
+    monkeypatch.setattr("pathalg.analyses.report.contents.laid_out", missing)
     page = visit(pa.report(pair()).html)
     assert "install Graphviz" in page.inner_text("#picture")
     page.click("#to-paths")

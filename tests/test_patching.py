@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathalg as pa
+from pathalg.analyses.circuits.faithfulness import Point
 from pathalg.layers import transformer
 from pathalg.model.examples import Tokens
 from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import TOK, Logits, Node, Path, Step
-from pathalg.results.figures import Point
 
 # Random patterns are often empty or zero, and the paths of a random model cancel.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|is empty|so it is 0)")

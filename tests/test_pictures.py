@@ -19,7 +19,7 @@ from pathalg.model.kinds import HEAD, MLP, NEURON
 from pathalg.model.nodes import TOK, Node, Path, Step
 from pathalg.model.rules import CONTRAST
 from pathalg.rendering import charts, circuits, style
-from pathalg.rendering.layout import laid_out
+from pathalg.rendering.graphviz_files import laid_out
 from pathalg.text import Piece, readable, visible
 
 HOSTILE = [

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 import tiny
 from conftest import DATA, reference
+from pathalg.results import saved
 
 import pathalg as pa
-from pathalg.results import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cancel heavily")
 

@@ -1,31 +1,42 @@
 """Attention patterns of heads and virtual heads, plain and value-weighted."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import matmul
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
+import torch
 from torch import Tensor
 
+from pathalg.analyses.result import ModelResult
 from pathalg.arguments import flag
 from pathalg.engine.run import Run
-from pathalg.facade import Facade
+from pathalg.isolation import plain_torch
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
-from pathalg.loading.model import Model
+from pathalg.loading.load import ModelLike, load
 from pathalg.model.examples import Tokens
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.questions.reader import single_prompt
-from pathalg.results.table import Result, Table
+from pathalg.records import SavedAs
+from pathalg.rendering import charts
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.text import quoted
-from pathalg.types import Record
+from pathalg.types import Ids, Prompt, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Attention(Result, Facade[str]):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Attention(ModelResult):
     """The attention pattern of a head or a virtual head on one prompt.
 
     Attributes:
@@ -39,11 +50,12 @@ class Attention(Result, Facade[str]):
         torch.Size([5, 5])
     """
 
+    kind: ClassVar = "attention"
+
     head: str
     tokens: list[str]
-    pattern: Tensor
+    pattern: Annotated[Tensor, SavedAs(list[list[float]], partial(torch.tensor, dtype=torch.float64))]
     weighted: bool
-    _inner: str  # the title
 
     def records(self) -> list[Record]:
         """One dict for each destination and source, with its weight."""
@@ -53,38 +65,74 @@ class Attention(Result, Facade[str]):
             for j, weight in enumerate(row[: i + 1])
         ]
 
-    def _fields(self) -> Record:
-        return {"head": self.head, "tokens": self.tokens, "weighted": self.weighted, "pattern": self.pattern.tolist()}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         rows = []
-        for i, row in enumerate(self.pattern):
+        for i, row in enumerate(self.pattern.double()):
             weights, sources = (part.tolist() for part in row[: i + 1].topk(min(3, i + 1)))
             most = "  ".join(f"{j}:{quoted(self.tokens[j])} {w:.2f}" for j, w in zip(sources, weights, strict=True))
             rows.append({"destination": f"{i}:{quoted(self.tokens[i])}", "largest sources": most})
-        return Table([self._inner], rows)
+        return Table(self.notes, rows)
+
+    def _map(self) -> Figure:
+        count = len(self.tokens)
+        side = min(10, max(charts.WIDTH, 1.6 + 0.15 * count))
+        figure, axes = charts.new_figure(side * 0.88, "".join(self.notes[:1]), side)
+        image = axes.imshow(self.pattern.tolist(), cmap=charts.colour_map(signed=False), vmin=0)
+        ticks = range(0, count, math.ceil(count / charts.MAX_TICKS))
+        labels = charts.tick_labels(self.tokens)[:: ticks.step]
+        axes.set_xticks(ticks, labels, rotation=90)
+        axes.set_yticks(ticks, labels)
+        axes.set(xlabel="source", ylabel="destination")
+        figure.colorbar(image, shrink=0.7)
+        return figure
+
+    views: ClassVar = {"pattern": Plot(_map)}
 
 
+@plain_torch()
 def attention(
-    model: Model,
+    model: ModelLike,
     head: str,
-    prompt: Any = None,
+    prompt: Prompt | None = None,
     *,
-    ids: Any = None,
+    ids: Ids | None = None,
     weighted: bool = False,
     bos: bool | None = None,
 ) -> Attention:
-    """A head's pattern on a prompt. A virtual head, such as "0.1 1.3", has the product of its heads'.
+    """A head's attention pattern on a prompt.
 
-    `weighted` multiplies by the norm of each source's value, in the head that reads it.
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        head: A head such as "1.3", or a virtual head such as "0.1 1.3", whose pattern is the product of its heads'.
+        prompt: Text, token ids or a chat.
+        ids: The prompt as token ids, which are taken as given.
+        weighted: Whether to multiply each weight by the norm of the value at its source.
+        bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
+
+    Returns:
+        An `Attention`.
+
+    Example:
+        >>> found = pa.attention("two-layer", "1.5", "She saw the green ship. It was a green")
+        >>> found.tokens[found.pattern[-1].argmax()]
+        ' ship'
     """
+    model = load(model)
     heads, weighted = parse_heads(head, model.shape), flag("weighted", weighted)
     tokens = single_prompt(model, prompt, ids, bos)
     patterns, sizes = head_patterns(model.weights(), [tokens], heads)
     pattern = virtual_pattern(patterns, heads)[0] * (sizes[heads[0]][0] if weighted else 1)
     name = " ".join(map(str, heads))
     title = f"{model.name}: {'value-weighted ' * weighted}attention of {name}"
-    return Attention(name, model.tokens(tokens), pattern.cpu(), weighted, title)
+    return Attention(
+        model=model.name,
+        revision=model.revision,
+        notes=[title],
+        head=name,
+        tokens=model.tokens(tokens),
+        pattern=pattern.cpu(),
+        weighted=weighted,
+    )
 
 
 def head_patterns(

@@ -1,63 +1,108 @@
 """Q-, K- and V-composition: ‖W_OV^{h1} W‖ / (‖W_OV^{h1}‖ ‖W‖), for W the later head's W_QK, W_QKᵀ or W_OV."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from itertools import product
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor
 
+from pathalg.analyses.result import ModelResult
 from pathalg.analyses.weights import Folded
 from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
-from pathalg.facade import Facade
+from pathalg.isolation import plain_torch
 from pathalg.layers.products import times
-from pathalg.loading.model import Model
-from pathalg.model.rules import PORTS
+from pathalg.loading.load import ModelLike, load
+from pathalg.model.graph import lower
+from pathalg.model.nodes import Node
+from pathalg.model.rules import CONTRAST, PORTS
 from pathalg.model.shape import Shape
+from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
-from pathalg.results.table import Result, Table
+from pathalg.records import Holds
+from pathalg.rendering.flow import Flow, Link
+from pathalg.rendering.names import group_names
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import CircuitDiagram
 from pathalg.text import counted, number
 from pathalg.types import Record
 
 MAX_PAIRS = 5_000_000
+Pair = Annotated[Record, Holds({"from": str, "to": str, "port": str, "score": float})]
 
 
-@dataclass(frozen=True, repr=False)
-class Composition(Result, Facade[tuple[int, Shape]]):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Composition(ModelResult):
     """How strongly each head's output is read by the ports of later heads.
 
     Attributes:
         baseline: What random matrices would score.
         pairs: A dict for each pair of heads and port, with its `from`, `to`, `port` and `score`, highest first. The
             baseline is not subtracted.
+        top: How many pairs are printed and drawn.
+        model_shape: The model's layers, which the diagram needs.
 
     Example:
         >>> len(pa.composition("two-layer").pairs)
         192
     """
 
+    kind: ClassVar = "composition"
+
     baseline: float
-    pairs: list[Record]
-    _inner: tuple[int, Shape]  # how many pairs are shown, and of what
-    _about: list[str]
+    pairs: list[Pair]
+    top: int
+    model_shape: Shape
 
     def records(self) -> list[Record]:
         """One dict for each pair of heads and port."""
         return self.pairs
 
-    def _fields(self) -> Record:
-        return {"notes": self._about, "baseline": self.baseline, "pairs": self.pairs}
-
-    def _table(self) -> Table:
-        rows = [pair | {"above baseline": pair["score"] - self.baseline} for pair in self.pairs[: self._inner[0]]]
+    def table(self) -> Table:
+        rows = [pair | {"above baseline": pair["score"] - self.baseline} for pair in self.pairs[: self.top]]
         below = [
             f"the top {len(rows)} of {len(self.pairs):,} pairs; the random baseline is {number(self.baseline, '')}"
         ]
-        return Table(self._about, rows, below)
+        return Table(self.notes, rows, below)
+
+    def _diagram(self, names: object) -> Flow:
+        def place(name: str) -> tuple[Node, None]:
+            return parse_one_head(name, self.model_shape), None
+
+        graph = lower(self.model_shape, CONTRAST)
+        pairs = [pair for pair in self.pairs[: self.top] if pair["score"] > self.baseline]
+        edges: dict[Link, float] = {
+            (place(p["from"]), place(p["to"]), p["port"]): p["score"] - self.baseline for p in pairs
+        }
+        lines = [
+            f"{self.model}: the top {len(pairs)} composition scores",
+            f"less the random baseline of {self.baseline:.3f}",
+        ]
+        return Flow(graph, edges, lines, group_names(graph, names), signed=False)
+
+    views: ClassVar = {"composition": CircuitDiagram(_diagram)}
 
 
-def composition(model: Model, *, top: int = 20, offset: int = 0) -> Composition:
-    """The scores of every pair of heads and port. `top` is how many are printed and drawn."""
+@plain_torch()
+def composition(model: ModelLike, *, top: int = 20, offset: int = 0) -> Composition:
+    """Score how strongly each head's output is read by each later head's query, key and value, from the weights.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        top: How many pairs are printed and drawn. The result holds all of them.
+        offset: For a model with rotary positions, how many tokens the key is behind the query.
+
+    Returns:
+        A `Composition`, with the highest score first.
+
+    Example:
+        >>> [pair["port"] for pair in pa.composition("two-layer").pairs[:4]]
+        ['q', 'k', 'k', 'k']
+    """
+    model = load(model)
     shape = model.shape
     top = whole_number("top", top, 1, MAX_PAIRS)
     if shape.n_layers < 2:
@@ -81,7 +126,13 @@ def composition(model: Model, *, top: int = 20, offset: int = 0) -> Composition:
     pairs.sort(key=lambda pair: -pair["score"])
     # For independent isotropic matrices the mean square of the score is 1 / d_model.
     return Composition(
-        weights.network.d_model**-0.5, pairs, (top, shape), [f"{shape.name}: composition", *weights.notes()]
+        model=model.name,
+        revision=model.revision,
+        notes=[f"{shape.name}: composition", *weights.notes()],
+        baseline=weights.network.d_model**-0.5,
+        pairs=pairs,
+        top=top,
+        model_shape=shape,
     )
 
 

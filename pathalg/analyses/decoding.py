@@ -1,20 +1,25 @@
 """What a set of paths writes, read as logits."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from pathalg.analyses.result import RunResult
 from pathalg.arguments import whole_number
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.follow import follow
 from pathalg.engine.readout import as_logits, cap_slope
-from pathalg.engine.run import Run
+from pathalg.engine.run import Run, checked_run
 from pathalg.engine.sweeps import Vectors, sweep_forward
 from pathalg.engine.transitions import Transitions
+from pathalg.isolation import plain_torch
 from pathalg.layers.norm import centred, normalise
 from pathalg.layers.products import affine
 from pathalg.loading.model import Model
@@ -24,13 +29,110 @@ from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import UNRESOLVED, Template, held
 from pathalg.paths.selection import Paths, PathSet
-from pathalg.results.readings import Decoded
+from pathalg.records import Holds
+from pathalg.rendering import charts
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
+from pathalg.text import listed_tokens, number, quoted, unbroken
 from pathalg.types import Record
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MAX_TOP = 10_000
+TokenRecord = Annotated[Record, Holds({"token": str, "value": float})]
+StepRecord = Annotated[Record, Holds({"step": str, "position": int, "raises": list[TokenRecord]})]
 
 
-def decode(run: Run, paths: Paths | None, top: object) -> Decoded:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Decoded(RunResult):
+    """What a set of paths does to every logit, with the mean over the vocabulary taken out.
+
+    Attributes:
+        raises: The tokens that it raises most, each as `token`, `id` and `value`.
+        lowers: Those that it lowers most.
+        answers: The same for the first tokens of the target and the versus. It is empty if rows differ in those.
+        logits: Its share of every centred logit, as a tensor [d_vocab]: the mean over rows, if there are several.
+            It is not saved, so it is None in a result that was read from a file.
+        steps: For a single path, each word's `step`, its `position` in the first row, and what the path `raises` and
+            `lowers` just after it. This reads a stream as if it were the last, so it is only suggestive.
+        pattern: The set.
+
+    Example:
+        >>> text = "She saw the {} ship. It was a green"
+        >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
+        >>> [step["step"] for step in pa.decode(run, "tok 0.7:v 1.5:k").steps]
+        ['tok', '0.7:v', '1.5:k']
+    """
+
+    kind: ClassVar = "decoded"
+
+    raises: list[TokenRecord]
+    lowers: list[TokenRecord]
+    answers: list[TokenRecord]
+    logits: Any = field(default=None, metadata={"key": None})
+    steps: list[StepRecord]
+    pattern: str
+
+    def records(self) -> list[Record]:
+        """The tokens raised, and then those lowered."""
+        return [*self.raises, *self.lowers]
+
+    def table(self) -> Table:
+        rows = [
+            {
+                "raises": unbroken(quoted(up["token"])),
+                "by": up["value"],
+                "lowers": unbroken(quoted(down["token"])),
+                "by ": down["value"],
+            }
+            for up, down in zip(self.raises, self.lowers, strict=True)
+        ]
+        answers = ", ".join(unbroken(f"{quoted(a['token'])} {number(a['value'])}") for a in self.answers)
+        below = [f"the answers: {answers}"] if answers else []
+        if self.steps:
+            below.append("After each step the path carries these. Read as logits too early, they are only suggestive:")
+        below += [
+            f"{step['step']} at {step['position']}: {listed_tokens(token['token'] for token in step['raises'][:5])}"
+            for step in self.steps
+        ]
+        return Table(self.question.lines(f"decodes: the share of '{self.pattern}' in every centred logit"), rows, below)
+
+    def _bars(self) -> Figure:
+        tokens = [*self.raises, *reversed(self.lowers)]
+        return charts.bars(
+            [quoted(t["token"]) for t in tokens],
+            [t["value"] for t in tokens],
+            "share of the centred logit",
+            self.pattern,
+        )
+
+    views: ClassVar = {"bars": Plot(_bars)}
+
+
+@plain_torch()
+def decode(run: Run, paths: Paths | None = None, top: int = 10) -> Decoded:
+    """Read what a set of paths says: the tokens whose logits it raises and lowers most.
+
+    The values are the set's exact share of each logit, less the mean over the vocabulary. For a single path, what it
+    carries after each step is read in the same way, which is only suggestive.
+
+    Args:
+        run: What `pathalg.trace` gave.
+        paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
+            is all paths.
+        top: How many tokens to list in each direction.
+
+    Returns:
+        A `Decoded`, with its `raises`, `lowers` and `steps`.
+
+    Example:
+        >>> text = "She saw the {} ship. It was a green"
+        >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
+        >>> pa.decode(run, "order 2").raises[0]["token"]
+        ' ship'
+    """
+    run = checked_run(run)
     top, chosen = whole_number("top", top, 1, MAX_TOP), run.select(paths)
     binding, (path, places) = run.bind(chosen), _single_path(chosen) or (None, [])
     slots: list[int] = []
@@ -58,13 +160,15 @@ def decode(run: Run, paths: Paths | None, top: object) -> Decoded:
         for name, slot, values in zip(words, first_row, after_steps, strict=True)
     ]
     answers = _records(run.model, logits, _shared_answers(run)[:top])
+    largest = extremes(run.model, logits, top)
     return Decoded(
-        **extremes(run.model, logits, top),
+        raises=largest["raises"],
+        lowers=largest["lowers"],
         answers=answers,
         logits=logits,
         steps=steps,
         pattern=chosen.pattern,
-        _inner=run.question,
+        question=run.question,
     )
 
 

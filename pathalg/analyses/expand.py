@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
 from pathalg.loading.load import ModelLike, load
 from pathalg.model.graph import lower
+from pathalg.model.nodes import Path
 from pathalg.model.rules import FROZEN, rule_named
 from pathalg.paths.names import parse_split
 from pathalg.paths.selection import Paths, PathSet, select
+from pathalg.rendering.views import CircuitDiagram, Diagram
 from pathalg.types import Splits
+
+if TYPE_CHECKING:
+    import graphviz
+
+    from pathalg.rendering.flow import Flow
 
 
 def expand(
@@ -34,3 +44,36 @@ def expand(
     """
     graph = lower(load(model).shape, FROZEN if rule is None else rule_named(rule))
     return select(graph.splitting(parse_split(split, graph)), paths, rule is not None)
+
+
+@dataclass(frozen=True)
+class SetPictures:
+    """The views of a set of paths."""
+
+    paths: PathSet
+
+    def architecture(self, caption: bool) -> graphviz.Digraph:
+        from pathalg.rendering.architecture import architecture
+
+        return architecture(self.paths, caption)
+
+    def expansion(self, caption: bool) -> graphviz.Digraph:
+        from pathalg.rendering.terms import expansion  # which imports sympy
+
+        return expansion(self.paths, caption)
+
+    views: ClassVar = {"architecture": Diagram(architecture), "expansion": Diagram(expansion)}
+
+
+@dataclass(frozen=True)
+class PathPictures:
+    """The view of one path."""
+
+    path: Path
+
+    def circuit(self, names: object) -> Flow:
+        from pathalg.rendering.flow import of_one_path
+
+        return of_one_path(self.path, None, names)
+
+    views: ClassVar = {"circuit": CircuitDiagram(circuit)}

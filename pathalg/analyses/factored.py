@@ -3,21 +3,71 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from pathalg.analyses.result import ModelResult, Summarised
 from pathalg.errors import PathalgError
-from pathalg.facade import Facade
 from pathalg.isolation import plain_torch
-from pathalg.results.table import Result, Table
+from pathalg.rendering import charts
+from pathalg.rendering.style import POSITIVE
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.text import number
 from pathalg.types import Record
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MatrixSummary(ModelResult):
+    """What is printed, drawn and saved of a `FactoredMatrix`.
+
+    Attributes:
+        shape: The numbers of rows and columns.
+        norm: The Frobenius norm.
+        eigenvalue_score: For a square matrix, Σλ / Σ|λ|, which is 1 if it copies. Otherwise None.
+        singular_values: Largest first, without those that its low rank forces to zero.
+
+    Example:
+        >>> pa.matrix("two-layer", ov="1.0").summary.shape
+        (4096, 4096)
+    """
+
+    kind: ClassVar = "matrix"
+
+    shape: tuple[int, int]
+    norm: float
+    eigenvalue_score: float | None
+    singular_values: list[float]
+
+    def records(self) -> list[Record]:
+        """One dict for each singular value."""
+        return [{"index": i, "singular_value": value} for i, value in enumerate(self.singular_values)]
+
+    def table(self) -> Table:
+        size = f"{self.shape[0]:,} by {self.shape[1]:,}, of rank at most {len(self.singular_values)}"
+        below = [f"Frobenius norm {number(self.norm, '')}"]
+        if self.eigenvalue_score is not None:
+            below.append(f"eigenvalue score (Σλ / Σ|λ|) {number(self.eigenvalue_score)}")
+        rows = [{"index": i, "singular value": value} for i, value in enumerate(self.singular_values[:10])]
+        return Table([*self.notes, size], rows, below)
+
+    def _spectrum(self) -> Figure:
+        figure, axes = charts.new_figure(2.8, "".join(self.notes[:1]))
+        axes.plot(self.singular_values, ".-", color=POSITIVE)
+        axes.set(xlabel="index", ylabel="singular value", ylim=(0, None))
+        return figure
+
+    views: ClassVar = {"spectrum": Plot(_spectrum)}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FactoredMatrix(Result, Facade[tuple[str, ...]]):
+class FactoredMatrix(Summarised):
     """A matrix kept as `left @ right`, which is never multiplied out unless you ask for `dense()`.
 
     It can be indexed, and multiplied with `@` by another such matrix or a tensor.
@@ -25,6 +75,9 @@ class FactoredMatrix(Result, Facade[tuple[str, ...]]):
     Attributes:
         left: A tensor [rows, inner].
         right: A tensor [inner, columns].
+        model: The name of the model, for a matrix that `pathalg.matrix` gave.
+        revision: Its commit on the hub, or None.
+        notes: What the matrix is, and how it was made.
 
     Example:
         >>> ov = pa.matrix("two-layer", ov="1.0")
@@ -34,7 +87,9 @@ class FactoredMatrix(Result, Facade[tuple[str, ...]]):
 
     left: Tensor
     right: Tensor
-    _inner: tuple[str, ...] = ()
+    model: str = ""
+    revision: str | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,23 +150,22 @@ class FactoredMatrix(Result, Facade[tuple[str, ...]]):
         """The Frobenius norm, by ‖AB‖² = Tr(AᵀA · BBᵀ)."""
         return float(((self.left.T @ self.left) * (self.right @ self.right.T)).sum().clamp(min=0).sqrt())
 
-    def records(self) -> list[Record]:
-        """One dict for each singular value."""
-        return [{"index": i, "singular_value": s} for i, s in enumerate(self.svd()[1].tolist())]
+    @cached_property
+    def summary(self) -> MatrixSummary:
+        """All that it prints and draws, which is what `pathalg.read` gives once it is saved."""
+        square = self.shape[0] == self.shape[1]
+        return MatrixSummary(
+            model=self.model,
+            revision=self.revision,
+            notes=list(self.notes),
+            shape=self.shape,
+            norm=self.norm(),
+            eigenvalue_score=float(positivity(self.eigenvalues())) if square else None,
+            singular_values=self.svd()[1].tolist(),
+        )
 
-    def _fields(self) -> Record:
-        score = float(positivity(self.eigenvalues())) if self.shape[0] == self.shape[1] else None
-        figures = {"shape": list(self.shape), "norm": self.norm(), "eigenvalue_score": score}
-        return {"notes": list(self._inner), **figures, "singular_values": self.svd()[1].tolist()}
-
-    def _table(self) -> Table:
-        fields = self._fields()
-        size = f"{self.shape[0]:,} by {self.shape[1]:,}, of rank at most {len(fields['singular_values'])}"
-        below = [f"Frobenius norm {number(fields['norm'], '')}"]
-        if fields["eigenvalue_score"] is not None:
-            below.append(f"eigenvalue score (Σλ / Σ|λ|) {number(fields['eigenvalue_score'])}")
-        rows = [{"index": i, "singular value": s} for i, s in enumerate(fields["singular_values"][:10])]
-        return Table([*self._inner, size], rows, below)
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def positivity(eigenvalues: Tensor) -> Tensor:

@@ -1,6 +1,12 @@
 """What each head does: copying from its weights, and where it looks on repeated random tokens."""
 
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -8,27 +14,54 @@ from torch import Tensor
 
 from pathalg.analyses.attention import head_patterns, virtual_pattern
 from pathalg.analyses.factored import eigvals, positivity
+from pathalg.analyses.result import ModelResult
 from pathalg.analyses.weights import Folded
 from pathalg.errors import PathalgError
-from pathalg.facade import Facade
+from pathalg.isolation import plain_torch
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
-from pathalg.results.roles import LOOKS, role_of
-from pathalg.results.table import Result, Table
+from pathalg.records import Holds
+from pathalg.rendering import charts
+from pathalg.rendering.style import FAINT, MUTED, NEGATIVE, POSITIVE
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.types import Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SEQUENCES, PERIOD = 8, 50
 QUICK_PERIOD, LEAST_PERIOD = 16, 6
+LOOKS = ("previous_token", "duplicate_token", "induction")
+LEAST_LOOK = 0.4  # the mean attention to that token that earns a head its name
+LEAST_COPYING = 0.9  # and the copying score that does
+MAX_PANELS, MAX_LABELS = 200, 12
+COINCIDENT = 0.04  # heads this close in the scatter share a label
+HeadRecord = Annotated[
+    Record,
+    Holds(
+        {
+            "head": str,
+            "copying": float,
+            "previous_token": float,
+            "duplicate_token": float,
+            "induction": float,
+            "induction_qk": float | None,
+            "via": str | None,
+        }
+    ),
+]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Heads(Result, Facade[dict[tuple[Node, ...], Tensor]]):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Heads(ModelResult):
     """Scores that say what kind of head each is.
 
     Attributes:
@@ -38,27 +71,27 @@ class Heads(Result, Facade[dict[tuple[Node, ...], Tensor]]):
             whose key comes `via` the best earlier previous-token head.
         first_loss: The model's loss on the random tokens.
         repeat_loss: Its loss on their repeat.
+        cells: Each head's layer and index, or for a virtual head those of its last.
+        eigenvalues: For each head, the real and the imaginary parts of its OV circuit's eigenvalues.
 
     Example:
         >>> [row["head"] for row in pa.heads("induction").records() if row["induction"] > 0.6]
         ['1.0']
     """
 
-    heads: list[Record]
+    kind: ClassVar = "heads"
+
+    heads: list[HeadRecord]
     first_loss: float
     repeat_loss: float
-    _inner: dict[tuple[Node, ...], Tensor]  # the eigenvalues of each one's OV circuit, in the order of `heads`
-    _about: list[str]
+    cells: list[charts.Cell]
+    eigenvalues: list[tuple[list[float], list[float]]]
 
     def records(self) -> list[Record]:
         """One dict for each head."""
         return self.heads
 
-    def _fields(self) -> Record:
-        losses = {"first_loss": self.first_loss, "repeat_loss": self.repeat_loss}
-        return {"notes": self._about, **losses, "heads": self.heads}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         names = {"previous_token": "previous", "duplicate_token": "duplicate", "induction_qk": "QK term"}
         rows = [{names.get(key, key): value for key, value in head.items()} for head in self.heads]
         below = [
@@ -68,11 +101,120 @@ class Heads(Result, Facade[dict[tuple[Node, ...], Tensor]]):
             "An induction head has an induction score of about 0.6 or more.",
             f"loss on random tokens {self.first_loss:.2f}, and on their repeat {self.repeat_loss:.2f}",
         ]
-        return Table(self._about, rows, below)
+        return Table(self.notes, rows, below)
+
+    def labels(self) -> dict[str, str]:
+        """The name that each head earns by its scores, such as "induction", for those that earn one."""
+        earned = {h["head"]: role_of(h) or ("copying" if h["copying"] >= LEAST_COPYING else None) for h in self.heads}
+        return {head: label for head, label in earned.items() if label}
+
+    def _maps(self) -> Figure:
+        figure = charts.empty_figure(charts.WIDTH * 1.35, 5.2)
+        keys = ("copying", "previous_token", "duplicate_token", "induction")
+        for axes, key in zip(figure.subplots(2, 2).flat, keys, strict=True):
+            axes.set_title(key.replace("_", " "))
+            scored = zip(self.cells, self.heads, strict=True)
+            charts.draw_layer_by_head(figure, axes, {cell: scores[key] for cell, scores in scored}, 1.0)
+        return figure
+
+    def _scatter(self) -> Figure:
+        heads = [head for head in self.heads if head["induction_qk"] is not None]
+        if not heads:
+            raise PathalgError("this plot is of heads that have an earlier layer: use the view eigenvalues or maps")
+        figure, axes = charts.new_figure(4, "Induction heads match tokens and copy them")
+        for line in (axes.axhline, axes.axvline):
+            line(0, color=FAINT, linewidth=1, zorder=0)
+        heads.sort(key=lambda head: head["induction"])  # so that the strongest are drawn on top
+        x, y, strength = ([head[key] for head in heads] for key in ("induction_qk", "copying", "induction"))
+        points = axes.scatter(
+            x,
+            y,
+            c=strength,
+            cmap=charts.colour_map(signed=False),
+            vmin=0,
+            vmax=1,
+            edgecolors=MUTED,
+            linewidths=0.6,
+            s=42,
+        )
+        left, bottom = (min(0, *values) - 0.1 for values in (x, y))
+        axes.set(xlabel="QK term through the previous-token head, Σλ / Σ|λ|", ylabel="OV circuit, Σλ / Σ|λ|")
+        axes.set(xticks=[-1, -0.5, 0, 0.5, 1], xlim=(left, 1 + 0.5 * (1 - left)), ylim=(bottom, 1.1))
+        line_height, floor = 0.055 * (1.1 - bottom), 1.1
+        for group in _coincident(heads[-MAX_LABELS:]):  # labels stack down the right margin
+            lines = textwrap.wrap(", ".join(head["head"] for head in group), 14)
+            lines += [f"({len(group)} coincide)"] * (len(group) > 1)
+            point = (group[0]["induction_qk"], group[0]["copying"])
+            top = min(point[1] + line_height / 2, floor)
+            floor = top - line_height * (len(lines) + 0.3)
+            leader = {
+                "arrowstyle": "-",
+                "color": MUTED,
+                "linewidth": 0.5,
+                "relpos": (0, 1 - 0.5 / len(lines)),
+                "shrinkB": 4,
+            }
+            axes.annotate("\n".join(lines), point, (1.1, top), va="top", arrowprops=leader)
+        figure.colorbar(points, label="induction score", shrink=0.8)
+        return figure
+
+    def _eigenvalues(self) -> Figure:
+        count = len(self.heads)
+        if count > MAX_PANELS:
+            raise PathalgError(
+                f"{count} heads are over the {MAX_PANELS} that can be read: name a head, or use the view maps"
+            )
+        across = min(count, 4 if count <= 32 else 12)
+        down, side = math.ceil(count / across), 1.2 if count > 1 else 3
+        figure = charts.empty_figure(across * side, down * (side + 0.1) + 0.45)
+        figure.suptitle("OV eigenvalues, and Σλ / Σ|λ|\nTo the right of the axis they copy.", fontsize=10)
+        for i, (head, (real, imaginary)) in enumerate(zip(self.heads, self.eigenvalues, strict=True)):
+            axes = figure.add_subplot(down, across, i + 1)
+            reach = 1.1 * max(map(math.hypot, real, imaginary), default=0.0) or 1.0
+            for line in (axes.axhline, axes.axvline):
+                line(0, color=FAINT, linewidth=0.8, zorder=0)
+            colours = [POSITIVE if part > 0 else NEGATIVE for part in real]
+            axes.scatter(real, imaginary, s=7, c=colours, linewidths=0)
+            axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect=1)
+            axes.set_title(f"{head['head']}: {head['copying']:+.2f}", fontsize=9)
+            axes.axis("off")
+        return figure
+
+    views: ClassVar = {"maps": Plot(_maps), "scatter": Plot(_scatter), "eigenvalues": Plot(_eigenvalues)}
 
 
-def heads(model: Model, head: str | None = None, *, offset: int = 0) -> Heads:
-    """Scores for every head, or for one head or virtual head such as "0.1 1.3"."""
+def _coincident(heads: list[Record]) -> list[list[Record]]:
+    """The heads, gathered where their points would hide each other, from the top of the scatter down."""
+    groups: dict[tuple[float, float], list[Record]] = {}
+    for head in sorted(heads, key=lambda head: -head["copying"]):
+        point = (head["induction_qk"], head["copying"])
+        near = next((other for other in groups if math.dist(point, other) < COINCIDENT), point)
+        groups.setdefault(near, []).append(head)
+    return [sorted(group, key=lambda head: (len(head["head"]), head["head"])) for group in groups.values()]
+
+
+def role_of(scores: Mapping[str, float]) -> str | None:
+    look = max(LOOKS, key=scores.__getitem__)
+    return look.replace("_", " ") if scores[look] >= LEAST_LOOK else None
+
+
+@plain_torch()
+def heads(model: ModelLike, head: str | None = None, *, offset: int = 0) -> Heads:
+    """Score heads for copying, from their weights, and for where they attend on repeated random tokens.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        head: One head such as "1.3", or a virtual head such as "0.1 1.3". The default is every head.
+        offset: For a model with rotary positions, how many tokens the key is behind the query.
+
+    Returns:
+        A `Heads`, which can also be given to `render` as `names`.
+
+    Example:
+        >>> round(pa.heads("two-layer", "1.0").heads[0]["induction"], 1)
+        0.9
+    """
+    model = load(model)
     weights = Folded(model, offset)
     shape = weights.model.shape
     if not shape.n_layers:
@@ -112,7 +254,16 @@ def heads(model: Model, head: str | None = None, *, offset: int = 0) -> Heads:
                 add((Node(HEAD, layer, h),), copies[h], looks[layer][h], matches[h], via)
     about = [f"{shape.name}: heads, on {SEQUENCES} sequences of {period} random tokens, repeated", *weights.notes()]
     first, again = losses[:, :-period], losses[:, -period + 1 :]
-    return Heads(records, float(first.mean()), float(again.mean()), eigenvalues, about)
+    return Heads(
+        model=model.name,
+        revision=model.revision,
+        notes=about,
+        heads=records,
+        first_loss=float(first.mean()),
+        repeat_loss=float(again.mean()),
+        cells=[charts.cell_of(virtual[-1]) for virtual in eigenvalues],
+        eigenvalues=[(values.real.tolist(), values.imag.tolist()) for values in eigenvalues.values()],
+    )
 
 
 def quick_roles(model: Model, weights: Weights) -> dict[Node, str]:

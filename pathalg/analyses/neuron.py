@@ -1,20 +1,25 @@
 """What one neuron or feature is: the tokens that it raises and lowers, and where it fires."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import torch
 from torch import Tensor
 
-from pathalg.analyses.decoding import MAX_TOP, extremes
+from pathalg.analyses.decoding import MAX_TOP, TokenRecord, extremes
+from pathalg.analyses.result import ModelResult
 from pathalg.arguments import whole_number
 from pathalg.engine.activations import Activations
-from pathalg.files import PathLike
+from pathalg.isolation import plain_torch
 from pathalg.layers.encoder import decoder_rows
 from pathalg.layers.network import Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.products import rows_of, times
 from pathalg.layers.weights import Weights
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.model.examples import Tokens
 from pathalg.model.graph import lower
@@ -24,16 +29,24 @@ from pathalg.paths.names import check
 from pathalg.paths.notation import parse_word
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
-from pathalg.results.table import Result, Table
+from pathalg.records import Holds
+from pathalg.rendering import charts
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.text import as_typed, listed_tokens, quoted, unbroken
-from pathalg.types import Record
+from pathalg.types import File, Ids, Prompt, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 WINDOW, WINDOWS_AT_ONCE = 128, 4  # tokens of a text file that are run as one sequence
 BEFORE, AFTER = 10, 3  # tokens of context
+Activation = Annotated[Record, Holds({"token": str, "activation": float})]
+Context = Annotated[Record, Holds({"activation": float, "before": str, "token": str, "after": str})]
 
 
-@dataclass(frozen=True, repr=False)
-class Neuron(Result):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Neuron(ModelResult):
     """One neuron or dictionary feature.
 
     Attributes:
@@ -50,23 +63,20 @@ class Neuron(Result):
         3
     """
 
+    kind: ClassVar = "neuron"
+
     name: str
-    raises: list[Record]
-    lowers: list[Record]
-    activations: dict[str, list[Record]]
-    contexts: list[Record]
-    _model: str
+    raises: list[TokenRecord]
+    lowers: list[TokenRecord]
+    activations: dict[str, list[Activation]]
+    contexts: list[Context]
 
     def records(self) -> list[Record]:
         """The contexts if there are any, and otherwise the tokens raised and lowered."""
         return self.contexts or [*self.raises, *self.lowers]
 
-    def _fields(self) -> Record:
-        names = ("name", "raises", "lowers", "activations", "contexts")
-        return {"model": self._model} | {name: getattr(self, name) for name in names}
-
-    def _table(self) -> Table:
-        above = [f"{self._model}: {self.name}"]
+    def table(self) -> Table:
+        above = list(self.notes)
         above += [f"{way}: {listed_tokens(t['token'] for t in getattr(self, way))}" for way in ("raises", "lowers")]
         for run, tokens in self.activations.items():
             fired = (unbroken(f"{quoted(t['token'])} {t['activation']:.2f}") for t in tokens)
@@ -77,16 +87,53 @@ class Neuron(Result):
         ]
         return Table(above, rows)
 
+    def _bars(self) -> Figure:
+        tokens = [*self.raises, *reversed(self.lowers)]
+        return charts.bars(
+            [quoted(t["token"]) for t in tokens],
+            [t["value"] for t in tokens],
+            "centred logit, for an activation of 1",
+            self.name,
+        )
 
+    views: ClassVar = {"bars": Plot(_bars)}
+
+
+@plain_torch()
 def neuron(
-    model: Model,
+    model: ModelLike,
     unit: str,
-    prompts: dict[str, tuple[object, object]],
-    text: PathLike | None,
-    top: object,
-    bos: object,
+    prompt: Prompt | None = None,
+    baseline: Prompt | None = None,
+    *,
+    ids: Ids | None = None,
+    baseline_ids: Ids | None = None,
+    text: File | None = None,
+    top: int = 10,
+    bos: bool | None = None,
 ) -> Neuron:
-    """`prompts` has the text or the ids of the prompt and the baseline."""
+    """Show what a neuron or a dictionary's feature is: the tokens that it raises and lowers, and where it fires.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        unit: A neuron such as "m10.2326", or a feature such as "f6.47" of a model loaded with `features`.
+        prompt: Text, token ids or a chat, along which its activation is shown.
+        baseline: A second input, along which it is shown too.
+        ids: The prompt as token ids, which are taken as given.
+        baseline_ids: The baseline as token ids.
+        text: A text file in which to find the contexts where it is most active.
+        top: How many tokens and contexts to list.
+        bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
+
+    Returns:
+        A `Neuron`.
+
+    Example:
+        >>> found = pa.neuron("gpt2", "m10.2326", "The siege lasted from the year 1548 to the year 15")
+        >>> max(found.activations["prompt"], key=lambda at: at["activation"])["token"]
+        ' 15'
+    """
+    model = load(model)
     top = whole_number("top", top, 1, MAX_TOP)
     repair = "name one neuron or feature, such as m10.2326 or f6.47"
     name, *others = parse_word(unit, repair).names
@@ -101,9 +148,9 @@ def neuron(
         return found.units(name.kind, layer)[..., index].cpu()
 
     activations = {}
-    for run, (given, ids) in prompts.items():
-        if given is not None or ids is not None:
-            tokens = single_prompt(model, given, ids, bos)
+    for run, given, given_ids in (("prompt", prompt, ids), ("baseline", baseline, baseline_ids)):
+        if given is not None or given_ids is not None:
+            tokens = single_prompt(model, given, given_ids, bos)
             pairs = zip(model.tokens(tokens), fired([tokens])[0].tolist(), strict=True)
             activations[run] = [{"token": token, "activation": value} for token, value in pairs]
 
@@ -113,13 +160,22 @@ def neuron(
     windows = [] if text is None else text_windows(model, text, bos, min(WINDOW, model.network.n_ctx))
     chunks = (windows[i : i + WINDOWS_AT_ONCE] for i in range(0, len(windows), WINDOWS_AT_ONCE))
     for same_length in track([list(same) for chunk in chunks for _, same in groupby(chunk, len)], "reading"):
-        for ids, row in zip(same_length, fired(same_length).tolist(), strict=True):
+        for window, row in zip(same_length, fired(same_length).tolist(), strict=True):
             active = ((at, value) for at, value in enumerate(row) if value > 0 or (value and either_sign))
-            peaks += [(value, at, ids) for at, value in active if at or ids[0] != model.bos()]
+            peaks += [(value, at, window) for at, value in active if at or window[0] != model.bos()]
         peaks = sorted(peaks, key=lambda peak: -abs(peak[0]))[:top]
     contexts = [_context(model, *peak) for peak in peaks]
     said = extremes(model, _effect_on_logits(weights, name.kind, layer, index), top)
-    return Neuron(name.bare, said["raises"], said["lowers"], activations, contexts, model.name)
+    return Neuron(
+        model=model.name,
+        revision=model.revision,
+        notes=[f"{model.name}: {name.bare}"],
+        name=name.bare,
+        raises=said["raises"],
+        lowers=said["lowers"],
+        activations=activations,
+        contexts=contexts,
+    )
 
 
 def _context(model: Model, activation: float, at: int, ids: tuple[int, ...]) -> Record:

@@ -1,30 +1,41 @@
 """Bigram and skip-trigram tables, read from the weights a few rows at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pathalg.analyses.result import ModelResult
 from pathalg.analyses.weights import Folded
 from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError
 from pathalg.files import reason
+from pathalg.isolation import plain_torch
 from pathalg.layers.norm import normalise
 from pathalg.layers.transformer import attention_in, logits
-from pathalg.loading.model import Model
+from pathalg.loading.load import ModelLike, load
 from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
 from pathalg.questions.reader import Reader
 from pathalg.questions.tables.cells import plain
-from pathalg.results.table import Result, Table
+from pathalg.records import Holds
+from pathalg.rendering import charts
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.text import listed_tokens, quoted
 from pathalg.types import Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SHOWN = 5  # destinations and outputs in a row
 CHUNK = 2**24  # entries of a vocabulary-squared matrix held at once
@@ -35,6 +46,12 @@ CONTINUED = 0.1  # a token is a piece of a word if letters follow it more often 
 PRIOR_POWER = 0.1  # the paper weighs a token by this power of its frequency, so that rare ones do not fill the tables
 BUGS_SHOWN = 2  # in a printed row
 COMMON = (" the", " of", " I", " New", " United", " very", " could", " Mr", ",", ".")
+BigramRow = Annotated[
+    Record, Holds({"token": str, "outputs": list[str], "probabilities": list[float], "corpus": list[str] | None})
+]
+TrigramRow = Annotated[
+    Record, Holds({"head": str, "source": str, "score": float, "destinations": list[str], "outputs": list[str]})
+]
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ class Counts:
     bigram_counts: Tensor
 
     @staticmethod
-    def of(weights: Folded) -> "Counts | None":
+    def of(weights: Folded) -> Counts | None:
         file, size = weights.model.text_file("counts.safetensors"), weights.network.d_vocab
         if file is None:
             return None
@@ -87,8 +104,8 @@ class Counts:
         return self.bigrams.sort()
 
 
-@dataclass(frozen=True, repr=False)
-class Bigrams(Result):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Bigrams(ModelResult):
     """What the direct path predicts after some tokens.
 
     Attributes:
@@ -101,18 +118,16 @@ class Bigrams(Result):
         0.95
     """
 
-    rows: list[Record]
+    kind: ClassVar = "bigrams"
+
+    rows: list[BigramRow]
     correlation: float | None
-    _model: str
 
     def records(self) -> list[Record]:
         """One dict for each token."""
         return self.rows
 
-    def _fields(self) -> Record:
-        return {"model": self._model, "correlation": self.correlation, "rows": self.rows}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         rows = [
             {
                 "token": quoted(r["token"]),
@@ -125,52 +140,86 @@ class Bigrams(Result):
         if self.correlation is not None:
             seen = f"over bigrams seen {LEAST_COUNT} times or more"
             below = [f"correlation with the corpus's log-probabilities, {seen}: {self.correlation:.3f}"]
-        return Table(
-            [f"{self._model}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"], rows, below
+        return Table(self.notes, rows, below)
+
+    def _bars(self) -> Figure:
+        pairs = [
+            (r["token"], *pair) for r in self.rows for pair in zip(r["outputs"][:2], r["probabilities"], strict=False)
+        ]
+        return charts.bars(
+            [f"{quoted(a)} → {quoted(b)}" for a, b, _ in pairs],
+            [p for *_, p in pairs],
+            "probability by the direct path",
+            "",
         )
 
+    views: ClassVar = {"bars": Plot(_bars)}
 
-@dataclass(frozen=True, repr=False)
-class Trigrams(Result):
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trigrams(ModelResult):
     """Skip-trigrams: after a source token, a later destination token attends to it and raises an output token.
 
     Attributes:
         rows: A dict for each `head` and `source`, with its `score`, the `destinations` and their `qk` entries, and the
             `outputs` and their `ov` entries. For a model with corpus counts, `bugs` lists the pairs of a destination
             and an output that never occur, and `crossed` has the two real pairs that each mixes.
+        showsshows_bugs: Whether the table lists the bugs in place of the rows.
 
     Example:
         >>> pa.trigrams("one-layer", "0.2", source=" do").rows[0]["destinations"][0]
         ' not'
     """
 
-    rows: list[Record]
-    _bugs: bool
-    _about: list[str]
+    kind: ClassVar = "trigrams"
+
+    rows: list[TrigramRow]
+    shows_bugs: bool
 
     def records(self) -> list[Record]:
         """One dict for each head and source."""
         return self.rows
 
-    def _fields(self) -> Record:
-        return {"notes": self._about, "rows": self.rows}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         rows = []
         for row in self.rows:
             lines = [{"destinations": listed_tokens(row["destinations"]), "outputs": listed_tokens(row["outputs"])}]
-            if self._bugs:
+            if self.shows_bugs:
                 columns = ("one real trigram", "another", "crossed: never seen")
                 lines = [
                     dict(zip(columns, map(listed_tokens, [*real, bug]), strict=True))
                     for real, bug in zip(row["crossed"][:BUGS_SHOWN], row["bugs"], strict=False)
                 ]
             rows += [{"head": row["head"], "source": quoted(row["source"]), **cells} for cells in lines]
-        return Table(self._about, rows)
+        return Table(self.notes, rows)
+
+    def _bars(self) -> Figure:
+        labels = [
+            f"{r['head']}: {quoted(r['source'])} … {quoted(r['destinations'][0])} → {quoted(r['outputs'][0])}"
+            for r in self.rows
+        ]
+        return charts.bars(labels, [row["score"] for row in self.rows], "max QK · max OV · p^0.1", "")
+
+    views: ClassVar = {"bars": Plot(_bars)}
 
 
-def bigrams(model: Model, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
-    """What the direct path predicts after the given tokens, or after `top` common ones."""
+@plain_torch()
+def bigrams(model: ModelLike, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
+    """List the next tokens that the direct path, from the embedding straight to the logits, predicts.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        token: The token to look up, as text or an id, or a list of them. The default is some common ones.
+        top: How many common tokens to look up, if none is given.
+
+    Returns:
+        A `Bigrams`, with a row for each token.
+
+    Example:
+        >>> pa.bigrams("zero-layer", " United").rows[0]["outputs"][:2]
+        [' States', ' Nations']
+    """
+    model = load(model)
     weights = Folded(model)
     top = whole_number("top", top, 1, 10_000)
     model, network, counts = weights.model, weights.network, Counts.of(weights)
@@ -207,11 +256,13 @@ def bigrams(model: Model, token: str | int | Sequence[str | int] | None = None, 
             ours.append(table(distinct)[row, b])
         theirs = (counts.bigram_counts[attested] / counts.tokens[first]).log()
         correlation = float(torch.corrcoef(torch.stack([torch.cat(ours), theirs]))[0, 1].nan_to_num())
-    return Bigrams(rows, correlation, model.name)
+    title = f"{model.name}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"
+    return Bigrams(model=model.name, revision=model.revision, notes=[title], rows=rows, correlation=correlation)
 
 
+@plain_torch()
 def trigrams(
-    model: Model,
+    model: ModelLike,
     head: str | None = None,
     *,
     source: str | int | None = None,
@@ -219,13 +270,27 @@ def trigrams(
     bugs: bool = False,
     offset: int = 0,
 ) -> Trigrams:
-    """Skip-trigrams [source] … [destination] → [output]: the `top` rows of a head or of all, or one source's.
+    """Read heads as tables of skip-trigrams, [source] … [destination] → [output], from their QK and OV circuits.
 
-    `bugs` keeps the rows where crossing destinations and outputs gives pairs that the corpus never has. Each
-    such pair has the two real ones that it mixes in `crossed`.
+    With no head and no source, a model that comes with corpus counts gives each head's most readable rows in turn.
+    Otherwise the strongest rows are given.
 
-    With no head and no source, a model that has corpus counts gives each head's most readable rows in turn.
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        head: A head such as "0.3". The default is all of them.
+        source: One source token to look up, as text or an id.
+        top: How many rows to list.
+        bugs: Whether to show where a head crosses two real trigrams into one that the corpus never has.
+        offset: For a model with rotary positions, how many tokens the key is behind the query.
+
+    Returns:
+        A `Trigrams`, with a row for each head and source.
+
+    Example:
+        >>> pa.trigrams("one-layer", "0.4", source=" try").rows[0]["outputs"][:2]
+        [' except', ' finally']
     """
+    model = load(model)
     weights, bugs = Folded(model, offset), flag("bugs", bugs)
     top = whole_number("top", top, 1, 10_000)
     shape, size, counts = weights.model.shape, weights.network.d_vocab, Counts.of(weights)
@@ -268,7 +333,9 @@ def trigrams(
             "Each head's most readable rows, in turn: those with the most whole words, and the most destinations "
             "and outputs that the corpus has together. Name a head for its strongest rows."
         )
-    return Trigrams(rows, bugs, about + ["There are no token frequencies to weigh by."] * (counts is None))
+    if counts is None:
+        about.append("There are no token frequencies to weigh by.")
+    return Trigrams(model=model.name, revision=model.revision, notes=about, rows=rows, shows_bugs=bugs)
 
 
 class _Tables:

@@ -1,14 +1,17 @@
 """Term importance: the loss with patterns and norm scales frozen, and only the paths up to some order kept."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from math import log
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg import memory as budgets
+from pathalg.analyses.result import ModelResult
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.sweeps import ByOrder, sweep_forward
@@ -16,25 +19,34 @@ from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Transitions
 from pathalg.errors import PathalgError, warn
 from pathalg.files import PathLike
+from pathalg.isolation import plain_torch
 from pathalg.layers.norm import NormMap
 from pathalg.layers.products import affine
 from pathalg.layers.secants import soft_cap
 from pathalg.layers.transformer import logits
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
+from pathalg.memory import DEFAULT_BUDGET
 from pathalg.model.rules import FROZEN
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
-from pathalg.results.table import Result, Table
+from pathalg.rendering import charts
+from pathalg.rendering.style import FAINT, INK, POSITIVE
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.text import counted, token_line
-from pathalg.types import Record
+from pathalg.types import File, Ids, Prompt, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_WINDOW = 1024
 LEAST_CONTEXT = 20  # predictions, for an in-context learning score
 CHUNK = 2**24  # logits held at once
 
 
-@dataclass(frozen=True, repr=False)
-class Orders(Result):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Orders(ModelResult):
     """How much of the loss the paths of each order remove. Losses are in nats.
 
     Attributes:
@@ -50,23 +62,20 @@ class Orders(Result):
         [0, 1, 2]
     """
 
+    kind: ClassVar = "orders"
+
     losses: list[float]
     uniform_loss: float
     model_loss: float
     layers: list[Record]
     in_context: float | None
-    _about: list[str]
 
     def records(self) -> list[Record]:
         """One dict for each order, with its loss and the reduction from the order before."""
         steps = zip([self.uniform_loss, *self.losses], self.losses, strict=False)
         return [{"order": k, "loss": loss, "reduction": before - loss} for k, (before, loss) in enumerate(steps)]
 
-    def _fields(self) -> Record:
-        names = ("losses", "uniform_loss", "model_loss", "layers", "in_context")
-        return {"notes": self._about} | {name: getattr(self, name) for name in names}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         below = [f"loss of a uniform guess {self.uniform_loss:.4f}; of the whole model {self.model_loss:.4f}"]
         below += [
             f"order 1, layer {x['layer']}: reduction {x['alone']:.4f} alone, {x['on_top']:.4f} on top of the rest"
@@ -74,20 +83,54 @@ class Orders(Result):
         ]
         if self.in_context is not None:
             below.append(f"in-context learning score (late loss less early): {self.in_context:+.4f}")
-        return Table(self._about, self.records(), below)
+        return Table(self.notes, self.records(), below)
+
+    def _bars(self) -> Figure:
+        figure, axes = charts.new_figure(2.8, "Loss with the paths up to each order")
+        names = ["none\n(uniform)", *map(str, range(len(self.losses)))]
+        drawn = axes.bar(names, [self.uniform_loss, *self.losses], color=[FAINT] + [POSITIVE] * len(self.losses))
+        axes.bar_label(drawn, fmt="%.2f" if len(names) < 9 else "%.1f", fontsize=8)
+        axes.axhline(
+            self.model_loss, color=INK, linestyle=":", linewidth=1, label=f"whole model: {self.model_loss:.2f}"
+        )
+        axes.set(xlabel="highest order kept", ylabel="loss (nats)")
+        axes.margins(y=0.2)
+        axes.legend(frameon=False, loc="upper right")
+        return figure
+
+    views: ClassVar = {"bars": Plot(_bars)}
 
 
+@plain_torch()
 def orders(
-    model: Model,
-    prompt: Any = None,
+    model: ModelLike,
+    prompt: Prompt | None = None,
     *,
-    text: PathLike | None = None,
-    ids: Any = None,
+    text: File | None = None,
+    ids: Ids | None = None,
     bos: bool | None = None,
-    memory: float = budgets.DEFAULT_BUDGET,
+    memory: float = DEFAULT_BUDGET,
 ) -> Orders:
-    """The mean next-token loss on a prompt, or on the file `text` cut into windows. A model trained by
-    models/train.py has held-out text, which is the default. MLP outputs are sources, of order 0."""
+    """Measure the next-token loss when only the paths that cross at most k heads are kept, for each k.
+
+    Attention patterns and norm scales are frozen, and an MLP's output is a source, of order 0.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        prompt: Text, token ids or a chat, on which the loss is measured.
+        text: A text file to measure on instead. With neither, a bundled model uses its held-out text.
+        ids: The prompt as token ids, which are taken as given.
+        bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
+        memory: The budget for working memory in gigabytes, beside the weights.
+
+    Returns:
+        An `Orders`.
+
+    Example:
+        >>> [round(loss) for loss in pa.orders("two-layer", "She saw the green ship. It was a green ship").losses]
+        [8, 5, 5]
+    """
+    model = load(model)
     sequences, about = _sequences(model, prompt, text, ids, bos)
     run, n_layers = plain_run(model, sequences, budgets.budget(memory)), model.shape.n_layers
     vectors, longest = ByOrder(n_layers, by_layer=True), max(map(len, sequences))
@@ -128,7 +171,16 @@ def orders(
         )
         in_context = late - early
     title = f"{model.name}: loss in nats with the paths of orders 0 to k, over {counted(int(seen.sum()), 'prediction')}"
-    return Orders(losses, log(model.network.d_vocab), model_loss, layers, in_context, [title, about])
+    return Orders(
+        model=model.name,
+        revision=model.revision,
+        notes=[title, about],
+        losses=losses,
+        uniform_loss=log(model.network.d_vocab),
+        model_loss=model_loss,
+        layers=layers,
+        in_context=in_context,
+    )
 
 
 def _sequences(

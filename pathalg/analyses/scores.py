@@ -1,12 +1,16 @@
 """One head's attention score, expanded into pairs of a query path and a key path."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass, field
 from itertools import islice, product
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import torch
 from torch import Tensor
 
+from pathalg.analyses.result import ModelResult
 from pathalg.arguments import whole_number
 from pathalg.engine.follow import follow
 from pathalg.engine.run import Run
@@ -14,7 +18,9 @@ from pathalg.engine.sweeps import ByOrder, sweep_forward
 from pathalg.engine.tracing import plain_run
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
+from pathalg.isolation import plain_torch
 from pathalg.layers.attention import AttentionMap
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.memory import DEFAULT_BUDGET, budget
 from pathalg.model.nodes import Node, Path
@@ -23,21 +29,29 @@ from pathalg.paths.positions import UNRESOLVED
 from pathalg.paths.selection import select
 from pathalg.questions.reader import single_prompt
 from pathalg.questions.tables.cells import is_id
-from pathalg.results.table import Result, Table
+from pathalg.records import Holds
+from pathalg.rendering import charts
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import Plot
 from pathalg.search.search import Found, Search
 from pathalg.search.sketch import PROBES, Sketch
 from pathalg.symbolic.printers import LATEX, TEXT
 from pathalg.symbolic.scores import FAMILIES, Side, below, extras, pair_term
 from pathalg.text import counted, number, quoted, token_line
-from pathalg.types import Record
+from pathalg.types import Ids, Prompt, Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MAX_TOP = 2000
 # A pair of size θ has a side whose product with some probe of the other side is about this share of θ or more.
 PROBE_SHARE = 0.4
+FamilyRecord = Annotated[Record, Holds({"family": str, "count": int, "value": float | None})]
+PairRecord = Annotated[Record, Holds({"query": str, "key": str, "term": str, "value": float | None})]
 
 
-@dataclass(frozen=True, repr=False)
-class Scores(Result):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scores(ModelResult):
     """One head's attention score, as a sum over pairs of a query path and a key path.
 
     Without a prompt it has only terms, and its values and positions are None.
@@ -58,10 +72,12 @@ class Scores(Result):
         [1, 2, 2, 4]
     """
 
+    kind: ClassVar = "scores"
+    derived: ClassVar = ("remainder",)
+
     head: str
-    families: list[Record]
-    pairs: list[Record]
-    _about: list[str]
+    families: list[FamilyRecord]
+    pairs: list[PairRecord]
     tokens: list[str] = field(default_factory=list)
     query: int | None = None
     key: int | None = None
@@ -77,11 +93,7 @@ class Scores(Result):
         """One dict for each listed pair."""
         return self.pairs
 
-    def _fields(self) -> Record:
-        names = ("head", "tokens", "query", "key", "score", "total", "remainder", "families", "pairs")
-        return {name: getattr(self, name) for name in names}
-
-    def _table(self) -> Table:
+    def table(self) -> Table:
         columns = ("query", "key", "term") if self.total is None else ("value", "query", "key")
         lines = [
             f"{f['family']}: {counted(f['count'], 'pair')}" + ("" if f["value"] is None else f", {number(f['value'])}")
@@ -89,22 +101,56 @@ class Scores(Result):
         ]
         if self.total is not None and self.score is not None:
             lines.append(f"total {number(self.total)}; the head's own score is {number(self.score)}")
-        return Table(self._about, [{name: pair[name] for name in columns} for pair in self.pairs], lines)
+        return Table(self.notes, [{name: pair[name] for name in columns} for pair in self.pairs], lines)
+
+    def _waterfall(self) -> Figure:
+        if self.total is None or self.remainder is None:
+            counts = [math.log10(family["count"]) for family in self.families]
+            return charts.bars(
+                [family["family"] for family in self.families], counts, "log10 of the number of terms", self.head
+            )
+        labels = [*(f"{pair['query']}  ·  {pair['key']}" for pair in self.pairs), "all other pairs", "total"]
+        values = [*(pair["value"] for pair in self.pairs), self.remainder, self.total]
+        return charts.bars(
+            labels, values, f"score of {self.head} from {self.query} to {self.key}", "query path · key path", True
+        )
+
+    views: ClassVar = {"waterfall": Plot(_waterfall)}
 
 
+@plain_torch()
 def scores(
-    model: Model,
+    model: ModelLike,
     head: str,
-    prompt: Any = None,
+    prompt: Prompt | None = None,
     *,
-    ids: Any = None,
+    ids: Ids | None = None,
     query: int | None = None,
     key: int | None = None,
     top: int = 20,
     bos: bool | None = None,
 ) -> Scores:
-    """With a prompt, the `top` pairs of the score from position `query` (the last) to `key` (the one that
-    scores highest). Without one, the first terms of each of the paper's four families."""
+    """Expand one head's attention score into pairs of a path into its query and a path into its key.
+
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        head: A head such as "1.3".
+        prompt: Text, token ids or a chat. With none, the pairs are symbolic terms with no values.
+        ids: The prompt as token ids, which are taken as given.
+        query: The position that attends. The default is the last.
+        key: The position that is attended to. The default is the one that scores highest.
+        top: How many pairs to list.
+        bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
+
+    Returns:
+        A `Scores`.
+
+    Example:
+        >>> best = pa.scores("two-layer", "1.5", "The ship left the cold shore. The ship left the cold").pairs[0]
+        >>> best["query"], best["key"]
+        ('tok', 'tok 0.7')
+    """
+    model = load(model)
     top = whole_number("top", top, 1, MAX_TOP)
     one = parse_one_head(head, model.shape)
     graph = below(model.shape, one)
@@ -127,7 +173,14 @@ def scores(
     about = [title, "A term A_q ⊗ A_k ⊗ W stands for A_q t W tᵀ A_kᵀ."]
     if model.has_weights and any(layer.attention.rotary for layer in model.network.layers):
         about.append("Positions are rotary, so W_QK depends on how far the key is behind the query.")
-    return Scores(str(one), [f for f in families if f["count"]], [_pair(one, q, k, None) for q, k in listed], about)
+    return Scores(
+        model=model.name,
+        revision=model.revision,
+        notes=about,
+        head=str(one),
+        families=[f for f in families if f["count"]],
+        pairs=[_pair(one, q, k, None) for q, k in listed],
+    )
 
 
 class _Side:
@@ -215,7 +268,19 @@ def _ranked(
     ]
     valued = [f | {"value": value} for f, value in zip(families, values, strict=True) if f["count"]]
     pairs = [_pair(head, *pair) for pair in best]
-    return Scores(str(head), valued, pairs, about, tokens, query, key, float(real[key]), sum(values))
+    return Scores(
+        model=model.name,
+        revision=model.revision,
+        notes=about,
+        head=str(head),
+        families=valued,
+        pairs=pairs,
+        tokens=tokens,
+        query=query,
+        key=key,
+        score=float(real[key]),
+        total=sum(values),
+    )
 
 
 def _best(sides: list[_Side], found: list[Found], top: int) -> list[tuple[Side, Side, float]]:

@@ -1,5 +1,7 @@
 """Weights with the norms folded in, as TransformerLens folds them, and the circuits made of them."""
 
+from __future__ import annotations
+
 from functools import cached_property, reduce
 from operator import matmul
 
@@ -8,10 +10,12 @@ from torch import Tensor
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
+from pathalg.isolation import plain_torch
 from pathalg.layers.network import Attention, Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.slots import rotary_at
 from pathalg.layers.transformer import attention_in
+from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.model.graph import lower
 from pathalg.model.kinds import MLP
@@ -102,8 +106,9 @@ class Folded:
         return FactoredMatrix(self.readers(head.layer, "q")[head.index], self.readers(head.layer, "k")[head.index].T)
 
 
+@plain_torch()
 def matrix(
-    model: Model,
+    model: ModelLike,
     *,
     ov: str | None = None,
     qk: str | None = None,
@@ -112,12 +117,25 @@ def matrix(
     reader: str | None = None,
     offset: int = 0,
 ) -> FactoredMatrix:
-    """One of the paper's matrices, as two thin factors.
+    """One of the paper's matrices, from the weights alone. Give `ov`, `qk` or `term`, or `writer` with `reader`.
 
-    `ov="1.3"` or `ov="0.1 1.3"` is the OV circuit [source token, output token], and `qk="1.3"` the QK
-    circuit [query token, key token]. `term="tok 0.1 1.3"` is any attention-only term's matrix.
-    `writer="0.1", reader="1.3:k"` is the virtual weight between them.
+    Args:
+        model: What `pathalg.load` gave, or anything that it takes.
+        ov: A head such as "1.3", or a virtual head such as "0.1 1.3", for its OV circuit [source token, output token].
+        qk: A head, for its QK circuit [query token, key token].
+        term: A path that crosses only heads, such as "tok 0.1 1.3", for the matrix of its term.
+        writer: Where a virtual weight starts: "tok", "pos", a head or an MLP.
+        reader: Where it ends: a later head's port such as "1.3:k", an MLP, or "logits".
+        offset: For a model with rotary positions, how many tokens the key is behind the query.
+
+    Returns:
+        A `FactoredMatrix`, which is kept as two thin factors and acts on row vectors.
+
+    Example:
+        >>> pa.matrix("two-layer", writer="0.7", reader="1.0:k").shape
+        (32, 32)
     """
+    model = load(model)
     if sum(x is not None for x in (ov, qk, term, writer)) != 1 or (writer is None) != (reader is None):
         raise PathalgError("name one matrix: --ov HEAD, --qk HEAD, --term PATH, or --writer NAME with --reader NAME")
     weights = Folded(model, offset)
@@ -138,7 +156,9 @@ def matrix(
         start = _written(weights, str(path.source))[1]
         found = start @ weights.ov(heads) @ weights.W_U if heads else FactoredMatrix(start, weights.W_U)
         name = f"matrix of the term {path}"
-    return FactoredMatrix(found.left, found.right, (f"{weights.model.name}: {name}", *notes))
+    return FactoredMatrix(
+        found.left, found.right, model.name, model.revision, (f"{weights.model.name}: {name}", *notes)
+    )
 
 
 def _written(weights: Folded, name: str) -> tuple[int, Tensor]:

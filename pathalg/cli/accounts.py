@@ -7,15 +7,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 import pathalg as pa
+from pathalg.analyses.explanation.result import GROUPS, NEEDS_BASELINE, ROUTES
 from pathalg.cli.options import (
     Featured,
     Output,
-    Pattern,
+    PatternArgument,
     Places,
-    Prompt,
+    PromptOptions,
     Prove,
-    Question,
-    Split,
+    QuestionOptions,
+    SplitOption,
     Top,
     option,
     parse_groups,
@@ -24,12 +25,11 @@ from pathalg.cli.options import (
 from pathalg.errors import PathalgError
 from pathalg.loading.load import is_on_hub
 from pathalg.questions.tables.cells import parse_ids
-from pathalg.results.explanation import GROUPS, NEEDS_BASELINE, ROUTES
 
 
 def explain(
     source: Featured,
-    question: Question,
+    question: QuestionOptions,
     groups: Annotated[int, Option(metavar="N", help="How many groups to find, at most.")] = GROUPS,
     top: Annotated[int, Option(metavar="K", help="How many routes to list.")] = ROUTES,
     name: Annotated[
@@ -38,7 +38,7 @@ def explain(
     check: Annotated[
         bool, switch("--check", "Test each listed route in the real model, by taking it out and by putting it back.")
     ] = False,
-    split: Split = None,
+    split: SplitOption = None,
     latex: Annotated[bool, switch("--latex", "Print only the sum of the routes, as LaTeX.")] = False,
     *,
     output: Output,
@@ -49,7 +49,7 @@ def explain(
     A route is all the paths that cross each of some groups and no other, and routes add up to the effect exactly.
     Views: groups, waterfall.
     """
-    output.prepare("Explanation")
+    output.prepare("explanation")
     if latex and output.json:
         raise PathalgError("--latex and --json both say what to print: give one, and --save FILE.json for the figures")
     if not question.may_have_baseline:
@@ -61,34 +61,36 @@ def explain(
 
 def nodes(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     top: Annotated[int | None, option("K", "How many to list. Default: 20, and in JSON and CSV all.")] = None,
     places: Places,
-    split: Split = None,
+    split: SplitOption = None,
     output: Output,
 ) -> None:
     """Add up the paths through each head, port and MLP.
 
     A port is the input that a head is entered by: q, k or v. Views: map, heads, positions, bars.
     """
-    output.prepare("Nodes")
+    output.prepare("nodes")
     if output.view == "positions" and not places.how:
         raise PathalgError("this map needs nodes with positions: give --positions")
     output.show(pa.nodes(question.trace(source.load(), pattern), pattern, top, positions=places.how, split=split))
 
 
-def decode(source: Featured, pattern: Pattern = None, *, question: Question, top: Top = 10, output: Output) -> None:
+def decode(
+    source: Featured, pattern: PatternArgument = None, *, question: QuestionOptions, top: Top = 10, output: Output
+) -> None:
     """List the tokens that a set of paths raises and lowers."""
-    output.prepare("Decoded")
+    output.prepare("decoded")
     output.show(pa.decode(question.trace(source.load(), pattern), pattern, top))
 
 
 def neuron(
     source: Featured,
     unit: Annotated[str, Argument(help="A neuron such as m10.2326, or a feature such as f6.47.")],
-    prompt: Prompt,
+    prompt: PromptOptions,
     baseline: Annotated[str | None, option("TEXT", "A second input, to show its activations too.")] = None,
     baseline_ids: Annotated[str | None, option("IDS", "The same, as token ids.")] = None,
     text: Annotated[str | None, option("FILE", "A text file in which to find its top contexts.")] = None,
@@ -97,7 +99,7 @@ def neuron(
     output: Output,
 ) -> None:
     """Show where a neuron or feature fires, and which tokens it raises."""
-    output.prepare("Neuron")
+    output.prepare("neuron")
     other = None if baseline_ids is None else parse_ids(baseline_ids, "--baseline-ids")
     given = prompt.keywords()
     output.show(pa.neuron(source.load(), unit, **given, baseline=baseline, baseline_ids=other, text=text, top=top))
@@ -125,21 +127,21 @@ class Second:
 
 def compare(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     second: Second,
     top: Top = 20,
     places: Places,
     prove: Prove = False,
-    split: Split = None,
+    split: SplitOption = None,
     output: Output,
 ) -> None:
     """Rank the paths of two prompts or models, and value each in both.
 
     The second run is the same as the first, except for what the --with options change.
     """
-    output.prepare("Comparison")
+    output.prepare("comparison")
     changes = {name.removeprefix("with_"): value for name, value in vars(second).items() if value}
     if not changes:
         raise PathalgError("the second run is the same as the first: say how it differs, as in --with-prompt")

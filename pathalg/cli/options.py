@@ -11,6 +11,8 @@ from typer import Argument, Option
 
 import pathalg as pa
 from pathalg import files
+from pathalg.analyses.result import dumps
+from pathalg.analyses.saved import result_class
 from pathalg.cli import ranks
 from pathalg.errors import PathalgError, brief
 from pathalg.memory import DEFAULT_BUDGET
@@ -18,7 +20,7 @@ from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.questions.tables.cells import parse_ids
-from pathalg.results.table import dumps
+from pathalg.rendering.views import chosen_view
 
 if TYPE_CHECKING:
     from pathalg.engine.run import Run
@@ -33,11 +35,11 @@ def switch(name: str, help: str) -> Any:
     return Option(name, help=help)
 
 
-Pattern = Annotated[
+PatternArgument = Annotated[
     str | None,
     Argument(help="Which paths, such as 'through 8.6', or '... 9.9' for those that end there. Default: all."),
 ]
-Rule = Annotated[
+RuleOption = Annotated[
     str | None,
     option(
         "RULE",
@@ -50,11 +52,11 @@ Json = Annotated[bool, switch("--json", "Print JSON.")]
 Memory = Annotated[float, Option(metavar="GB", help="The budget for working memory, beside the weights.")]
 Offset = Annotated[int, Option(metavar="N", help="With rotary positions, how many tokens the key is behind the query.")]
 NoCaption = Annotated[bool, switch("--no-caption", "Draw it with no caption or title, for a paper.")]
-Split = Annotated[
+SplitOption = Annotated[
     list[str] | None,
     option("LAYERS", "Tell apart the neurons of one MLP (m10) or all (mlp), or likewise features (f6, features)."),
 ]
-Features = Annotated[
+FeaturesOption = Annotated[
     list[str] | None,
     option("FOLDER", "A sparse autoencoder or transcoder, by folder or hub name. Repeat it for other layers."),
 ]
@@ -77,7 +79,7 @@ class Source:
 
 
 @dataclass
-class Weights(Source):
+class WeightOptions(Source):
     dtype: Annotated[str, Option(metavar="TYPE", help="float32, float64, or bfloat16 with float32 arithmetic.")] = (
         "float32"
     )
@@ -88,8 +90,8 @@ class Weights(Source):
 
 
 @dataclass
-class Featured(Weights):
-    features: Features = None
+class Featured(WeightOptions):
+    features: FeaturesOption = None
 
     def load(self, **more: Any) -> "Model":
         return super().load(features=self.features or None, **more)
@@ -113,7 +115,7 @@ class Places:
 
 
 @dataclass
-class Prompt:
+class PromptOptions:
     prompt: Annotated[str | None, option("TEXT", "The input text.")] = None
     ids: Annotated[str | None, option("IDS", "The input as token ids, such as 5,8,3.")] = None
     bos: Annotated[
@@ -130,7 +132,7 @@ class Prompt:
 
 
 @dataclass
-class Question(Prompt):
+class QuestionOptions(PromptOptions):
     baseline: Annotated[
         list[str] | None,
         option("TEXT", "A second input, of any length, in which the behaviour is absent. Repeat it for several."),
@@ -167,7 +169,7 @@ class Question(Prompt):
     position: Annotated[int | None, option("N", "The position whose prediction is explained. Default: the last.")] = (
         None
     )
-    rule: Rule = None
+    rule: RuleOption = None
     measure: Annotated[
         str | None,
         option(
@@ -222,9 +224,7 @@ class Output:
         if self.save is not None:
             files.check_output(self.save, ("json", "csv"))
         if self.draw is not None:
-            from pathalg.rendering.render import check
-
-            check(kind, self.draw, self.view)
+            chosen_view(result_class(kind).views, self.view, self.draw)
         elif self.view is not None:
             raise PathalgError("--view chooses a picture: give --draw FILE too")
 
@@ -242,7 +242,7 @@ class Output:
 
 
 @dataclass
-class Names:
+class NameOptions:
     name: Annotated[
         list[str] | None, option("GROUP=HEADS", "Name heads in a circuit's diagram, as in 'name mover=9.6,9.9'.")
     ] = None
@@ -251,7 +251,7 @@ class Names:
     ] = False
 
     def of(self, model: "Model | None") -> Any:
-        from pathalg.rendering.circuits import group_names
+        from pathalg.rendering.names import group_names
 
         if self.label_heads:
             if self.name or model is None:

@@ -5,13 +5,13 @@ from typing import Annotated
 from typer import Argument
 
 import pathalg as pa
-from pathalg.cli.options import Memory, Names, Offset, Output, Prompt, Top, Weights, option, switch
+from pathalg.cli.options import Memory, NameOptions, Offset, Output, PromptOptions, Top, WeightOptions, option, switch
 from pathalg.errors import PathalgError
 from pathalg.memory import DEFAULT_BUDGET
 
 
 def matrix(
-    source: Weights,
+    source: WeightOptions,
     ov: Annotated[
         str | None, option("HEAD", "The OV circuit of a head, or of a virtual head such as '0.1 1.3'.")
     ] = None,
@@ -29,12 +29,12 @@ def matrix(
 
     It prints the matrix's singular values and norm, and a score from its eigenvalues that is 1 if it copies.
     """
-    output.prepare("FactoredMatrix")
+    output.prepare("matrix")
     output.show(pa.matrix(source.load(), ov=ov, qk=qk, term=term, writer=writer, reader=reader, offset=offset))
 
 
 def bigrams(
-    source: Weights,
+    source: WeightOptions,
     token: Annotated[list[str] | None, option("TOKEN", "A token to look up. It may be repeated.")] = None,
     token_id: Annotated[list[int] | None, option("ID", "The same, as an id.")] = None,
     top: Top = 10,
@@ -45,12 +45,12 @@ def bigrams(
 
     This is the direct path, which crosses no head. A bundled model's predictions are shown beside its corpus's.
     """
-    output.prepare("Bigrams")
+    output.prepare("bigrams")
     output.show(pa.bigrams(source.load(), [*(token or ()), *(token_id or ())] or None, top=top))
 
 
 def trigrams(
-    weights: Weights,
+    weights: WeightOptions,
     head: Annotated[str | None, Argument(help="A head, such as 0.3. All if left out.")] = None,
     source: Annotated[str | None, option("TOKEN", "Only this source token.")] = None,
     source_id: Annotated[int | None, option("ID", "The same, as an id.")] = None,
@@ -66,7 +66,7 @@ def trigrams(
 
     In a skip-trigram, a destination token attends to an earlier source token, and so raises an output token.
     """
-    output.prepare("Trigrams")
+    output.prepare("trigrams")
     if source is not None and source_id is not None:
         raise PathalgError("give --source or --source-id, not both")
     given = source_id if source is None else source
@@ -74,7 +74,7 @@ def trigrams(
 
 
 def heads(
-    source: Weights,
+    source: WeightOptions,
     head: Annotated[str | None, Argument(help="A head, or a virtual head such as '0.1 1.3'. All if left out.")] = None,
     offset: Offset = 0,
     *,
@@ -84,24 +84,26 @@ def heads(
 
     A virtual head is two or more heads in a row. Views: maps, scatter, eigenvalues.
     """
-    output.prepare("Heads")
+    output.prepare("heads")
     output.show(pa.heads(source.load(), head, offset=offset))
 
 
-def composition(source: Weights, top: Top = 20, offset: Offset = 0, *, output: Output, names: Names) -> None:
+def composition(
+    source: WeightOptions, top: Top = 20, offset: Offset = 0, *, output: Output, names: NameOptions
+) -> None:
     """Score how strongly later heads read each head's output.
 
     These are the Q-, K- and V-composition scores, which come from the weights alone.
     """
-    output.prepare("Composition")
+    output.prepare("composition")
     model = source.load()
     output.show(pa.composition(model, top=top, offset=offset), names.of(model))
 
 
 def scores(
-    source: Weights,
+    source: WeightOptions,
     head: Annotated[str, Argument(help="A head, such as 1.3.")],
-    prompt: Prompt,
+    prompt: PromptOptions,
     query: Annotated[int | None, option("N", "The query's position. Default: the last.")] = None,
     key: Annotated[int | None, option("N", "The key's position. Default: the one that scores highest.")] = None,
     top: Top = 20,
@@ -112,13 +114,13 @@ def scores(
 
     Each pair of a path into the query and a path into the key has a term, and with a prompt, a value.
     """
-    output.prepare("Scores")
+    output.prepare("scores")
     output.show(pa.scores(source.load(), head, **prompt.keywords(), query=query, key=key, top=top))
 
 
 def orders(
-    source: Weights,
-    prompt: Prompt,
+    source: WeightOptions,
+    prompt: PromptOptions,
     text: Annotated[str | None, option("FILE", "A text file. Default: a bundled model's held-out text.")] = None,
     memory: Memory = DEFAULT_BUDGET,
     *,
@@ -128,14 +130,14 @@ def orders(
 
     A path's order is the number of heads that it crosses. The in-context learning score is printed too.
     """
-    output.prepare("Orders")
+    output.prepare("orders")
     output.show(pa.orders(source.load(), **prompt.keywords(), text=text, memory=memory))
 
 
 def attention(
-    source: Weights,
+    source: WeightOptions,
     head: Annotated[str, Argument(help="A head, or a virtual head such as '0.1 1.3'.")],
-    prompt: Prompt,
+    prompt: PromptOptions,
     weighted: Annotated[bool, switch("--weighted", "Multiply by the norm of each source's value.")] = False,
     *,
     output: Output,
@@ -144,5 +146,5 @@ def attention(
 
     A virtual head is two or more heads in a row, and its pattern is the product of theirs.
     """
-    output.prepare("Attention")
+    output.prepare("attention")
     output.show(pa.attention(source.load(), head, **prompt.keywords(), weighted=weighted))

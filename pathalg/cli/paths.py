@@ -8,40 +8,39 @@ from typing import Annotated, Any
 
 import pathalg as pa
 from pathalg import files
+from pathalg.analyses.result import SCHEMA, dumps
 from pathalg.arguments import choose
 from pathalg.cli import ranks
 from pathalg.cli.options import (
     Check,
     Featured,
-    Features,
+    FeaturesOption,
     Json,
-    Names,
+    NameOptions,
     NoCaption,
     Output,
-    Pattern,
+    PatternArgument,
     Places,
     Prove,
-    Question,
-    Rule,
+    QuestionOptions,
+    RuleOption,
     Source,
-    Split,
+    SplitOption,
     Top,
-    Weights,
+    WeightOptions,
     option,
     switch,
 )
 from pathalg.errors import PathalgError
-from pathalg.isolation import plain_torch
 from pathalg.paths.circuit_file import is_circuit_file
-from pathalg.results.table import SCHEMA, dumps
 
 
 def expand(
     source: Source,
-    pattern: Pattern = None,
-    rule: Rule = None,
-    features: Features = None,
-    split: Split = None,
+    pattern: PatternArgument = None,
+    rule: RuleOption = None,
+    features: FeaturesOption = None,
+    split: SplitOption = None,
     count: Annotated[bool, switch("--count", "Print only the number of paths.")] = False,
     limit: Annotated[int | None, option("N", "How many terms to list. Default: all of up to 200, else 10.")] = None,
     format: Annotated[str, option("NAME", "How to print: text, latex or json.")] = "text",
@@ -71,22 +70,22 @@ def expand(
 
 def rank(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     top: Top = 20,
     places: Places,
-    split: Split = None,
+    split: SplitOption = None,
     prove: Prove = False,
     check: Check = False,
     output: Output,
-    names: Names,
+    names: NameOptions,
 ) -> None:
     """List the paths with the largest values.
 
     A path's value is its exact share of the output, not the effect of patching it. Views: circuit, waterfall.
     """
-    output.prepare("Ranking")
+    output.prepare("ranking")
     model = source.load()
     groups, run = names.of(model), question.trace(model, pattern)
     output.show(pa.rank(run, pattern, top, positions=places.how, split=split, prove=prove, check=check), groups)
@@ -94,9 +93,9 @@ def rank(
 
 def total(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     by: Annotated[
         str | None,
         option("WHAT", "Group by order (heads crossed), source, last (step), token (where a path starts) or row."),
@@ -104,18 +103,17 @@ def total(
     output: Output,
 ) -> None:
     """Add up a set of paths, exactly, however many there are."""
-    from pathalg.engine.sums import summed
+    from pathalg.analyses.sums import summed
 
-    output.prepare("Sum")
-    with plain_torch():
-        output.show(summed(question.trace(source.load(), pattern), pattern, by))
+    output.prepare("sum")
+    output.show(summed(question.trace(source.load(), pattern), pattern, by))
 
 
 def patch(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     restore: Annotated[bool, switch("--restore", "Give the set the prompt, and all other paths the baseline.")] = False,
     replacement: Annotated[
         str, option("NAME", "What the set gets: the baseline's input, or mean or zero for what its components write.")
@@ -134,7 +132,7 @@ def patch(
     """
     from pathalg.engine.measures import MEASURES, PATCH_MEASURES  # which need torch
 
-    output.prepare("Patch" if each is None else "Sweep")
+    output.prepare("patch" if each is None else "sweep")
     if not question.may_have_baseline and replacement == "baseline":
         raise PathalgError(
             "patching needs a baseline to take inputs from: give one (--baseline), or use --replacement zero or mean"
@@ -149,8 +147,8 @@ def patch(
 
 
 def circuit(
-    source: Weights,
-    question: Question,
+    source: WeightOptions,
+    question: QuestionOptions,
     edges: Annotated[
         int | None, option("N", "Keep the top N edges, but for those on no whole path. Default: 50.")
     ] = None,
@@ -161,44 +159,42 @@ def circuit(
     refine: Annotated[bool, switch("--refine", "Try refined scores too, and keep the more faithful circuit.")] = False,
     *,
     output: Output,
-    names: Names,
+    names: NameOptions,
 ) -> None:
     """Choose a circuit of edges, and test it by patching.
 
     An edge joins one component's output to a later one's input, and its score is the sum of the paths over it.
     --save FILE.json writes the graph format of EAP-IG and MIB, or with --faithfulness, the curve.
     """
-    output.prepare("Faithfulness" if faithfulness else "ScoredCircuit")
+    output.prepare("faithfulness" if faithfulness else "circuit")
     if faithfulness and (edges or paths):
         raise PathalgError("--faithfulness tries ten sizes of its own: leave out --edges and --paths")
     model = source.load()
     groups = names.of(model)
     run = question.trace(model)
     if faithfulness:
-        from pathalg.engine.run import checked_run
-        from pathalg.interventions.circuits import best_curve
+        from pathalg.analyses.circuits.circuit import best_curve
 
-        with plain_torch():
-            output.show(best_curve(checked_run(run), refine), groups)
+        output.show(best_curve(run, refine), groups)
     else:
         output.show(pa.circuit(run, edges=edges, paths=paths, refine=refine), groups)
 
 
 def render(
     source: Source,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
     file: Annotated[str, option("FILE", "Where to draw: .svg, .png, .pdf or .dot.", "--output", "-o")],
-    rule: Rule = None,
+    rule: RuleOption = None,
     view: Annotated[
-        str | None, option("NAME", "architecture or expansion; for a ranking, circuit or waterfall.")
+        str | None, option("NAME", "architecture or expansion; for a saved result, a view of its command.")
     ] = None,
     no_caption: NoCaption = False,
-    names: Names,
+    names: NameOptions,
 ) -> None:
     """Draw a model with a set of paths lit, or a saved result.
 
-    In place of MODEL, give a ranking or a circuit that was saved as .json.
+    In place of MODEL, give any result that was saved as .json. It needs no model.
     """
     if source.model.lower().endswith(".json") and not os.path.isdir(source.model):
         if pattern or rule:
@@ -213,27 +209,26 @@ def render(
 
 def report(
     source: Featured,
-    pattern: Pattern = None,
+    pattern: PatternArgument = None,
     *,
-    question: Question,
+    question: QuestionOptions,
     file: Annotated[str, option("FILE", "The page to write. Default: report.html.", "--output", "-o")] = "report.html",
     top: Top = 40,
     places: Places,
-    split: Split = None,
+    split: SplitOption = None,
     prove: Prove = False,
     check: Check = False,
-    names: Names,
+    names: NameOptions,
 ) -> None:
     """Write one HTML page in which to explore the result."""
-    from pathalg.rendering.page.contents import Request
-    from pathalg.rendering.page.document import write_page
+    from pathalg.analyses.report.contents import Request
+    from pathalg.analyses.report.document import write_page
 
     files.check_output(file, ("html",))
     model = source.load()
     groups, run = names.of(model), question.trace(model, pattern)
     command = {"model": shlex.quote(source.model), "question": shlex.join([*_flags(source), *_flags(question)])}
-    with plain_torch():
-        write_page(run, file, Request(pattern, top, places.how, prove, check, groups, split, command))
+    write_page(run, file, Request(pattern, top, places.how, prove, check, groups, split, command))
     if ranks.leads():
         print(f"Wrote {file}: open it in a browser.")
 

@@ -5,9 +5,12 @@ from typing import Annotated, Any
 from typer import Option
 
 import pathalg as pa
+from pathalg.analyses.explanation.result import Explanation
+from pathalg.analyses.result import SCHEMA, dumps
 from pathalg.cli.options import Json
 from pathalg.loading.source import BUNDLED
-from pathalg.results.table import SCHEMA, Table, dumps
+from pathalg.rendering.table import Table
+from pathalg.rendering.views import chosen_view
 from pathalg.text import wrapped
 
 QUESTION: dict[str, Any] = {
@@ -29,14 +32,13 @@ def demo(
     draw: Annotated[str, Option(metavar="FILE", help="Where to draw the circuit.")] = "demo.svg", json: Json = False
 ) -> None:
     """Find the induction circuit of a bundled model, with no download."""
-    from pathalg.rendering.render import check
     from pathalg.symbolic.expansion import Expansion
 
     def say(text: str, result: object = None) -> None:
         if not json:
             print(wrapped([text]), *([] if result is None else [result]), sep="\n\n", end="\n\n", flush=True)
 
-    check("Explanation", draw, None)
+    chosen_view(Explanation.views, None, draw)
     model = pa.load("two-layer")
     say(
         "1. A transformer is a sum over its paths (pathalg expand two-layer).",
@@ -49,4 +51,4 @@ def demo(
     pa.render(explanation, draw)
     say(f"3. Gather all the paths into a few groups of heads (pathalg explain). They are drawn in {draw}.", explanation)
     if json:
-        print(dumps(ranking.to_dict() | {"explanation": explanation.to_dict()}))
+        print(dumps(explanation.to_dict()))

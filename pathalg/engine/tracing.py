@@ -24,11 +24,11 @@ from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
 from pathalg.progress import counter, track
 from pathalg.questions.arguments import asked_rows, columns_read
-from pathalg.questions.question import Question
+from pathalg.questions.question import Question, RowQuestion
 from pathalg.questions.reader import Reader, Tokenised, one_of, rows_of
 from pathalg.questions.tables import unread_columns
 from pathalg.questions.tables.cells import plain
-from pathalg.text import number
+from pathalg.text import as_typed, number
 from pathalg.types import Answers, Data, Device, Dtype, Ids, Prompts
 
 PREDICTION_TOKENS = 1024  # in one batch
@@ -183,6 +183,8 @@ def trace_rows(
         behaviour.record(bool(target), bool(versus)),
         _alignment(example),
         unread_columns=unread_columns([row.asked for row in tokenised]),
+        revision=model.revision,
+        questions=[_row_question(model, row, has_target=bool(target)) for row in tokenised],
     )
     run = Run(model, executor, question, figures[:, :runs])
     if not measure.needs_vocabulary and versus is None and abs(behaviour.offset) > LARGE_OFFSET * abs(run.output):
@@ -220,6 +222,27 @@ def default_measure(rows: Sequence[Tokenised]) -> Measure:
     """The log-probability. Between two answers that are read at one position, the normaliser cancels, so the logit
     difference is the same thing for single tokens, and is the field's measure for sets."""
     return Logit() if all(len(row.target) == len(row.versus) == 1 for row in rows) else LogProbability()
+
+
+def _row_question(model: Model, row: Tokenised, has_target: bool) -> RowQuestion:
+    cells = row.asked.cells
+
+    def written(name: str, tokens: Tokens) -> str | list[int]:
+        return cells[name] if isinstance(cells.get(name), str) else list(tokens.own_ids)
+
+    def answer(name: str, ids: Sequence[Sequence[int]]) -> str | list[str]:
+        if isinstance(cells.get(name), str):
+            return cells[name]
+        tokens = model.tokens([token for choices in ids for token in choices])
+        return tokens if len(ids[0]) > 1 else as_typed(tokens)
+
+    return RowQuestion(
+        written("prompt", row.prompt),
+        None if row.baseline is None else written("baseline", row.baseline),
+        answer("target", row.target) if has_target else None,
+        answer("versus", row.versus) if row.versus else None,
+        None if cells.get("position") is None else int(cells["position"]),
+    )
 
 
 def _alignment(example: Example) -> dict[str, list[int]] | None:

@@ -139,7 +139,7 @@ class Model:
         return f"<Model {visible(self.name)}: {layers}, {width}{features}>"
 
     def _repr_svg_(self) -> str | None:
-        from pathalg.rendering.render import notebook_svg
+        from pathalg.analyses.render import notebook_svg
 
         return notebook_svg(select(lower(self.shape, FROZEN), None))
 

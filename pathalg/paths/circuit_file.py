@@ -5,6 +5,8 @@ What that format has no place for goes under the key "pathalg", which their read
     format   the version of this field
     sign     -1 if every score was negated, so that a high score still means an edge that makes the effect
     paths    for a circuit of paths, those paths. Without it, a file stands for all the paths over its edges
+
+The circuit's summary is saved under that key too, with the model and the question that it was found with.
 """
 
 import os
@@ -32,18 +34,23 @@ Edge = tuple[Node, Reader]
 
 
 @dataclass(frozen=True)
-class SavedCircuit:
+class CircuitEdges:
+    """A circuit that no longer has its run. It stands for a set of paths of any model of its size."""
+
     shape: Shape
     scores: dict[Edge, float]  # of the edges that are in the circuit
     paths: tuple[Path, ...] = ()  # if it is just these, and not all the paths over its edges
+    rule: str = CONTRAST.name
 
     @property
     def text(self) -> str:
         return f"circuit of {counted(len(self.paths), 'path') if self.paths else counted(len(self.scores), 'edge')}"
 
     def automaton(self, graph: Graph) -> Automaton:
-        if not graph.rule.uses_baseline:
-            raise PathalgError("a saved circuit needs the contrast rule: give a baseline, or ask for that rule")
+        if graph.rule.name != self.rule:
+            repair = "give a baseline, or ask for that rule" if self.rule == CONTRAST.name else "ask for that rule"
+            raise PathalgError(f"a saved circuit needs the {self.rule} rule: {repair}")
+        _check_size(self.shape.name, self.shape, graph.shape)
         if self.paths:
             return combine("|", *(PatternAutomaton(parse(str(path))) for path in self.paths))
         senders: dict[Reader, set[Node]] = defaultdict(set)
@@ -78,7 +85,7 @@ def saved_name(node: Node | Reader) -> str:
     return "input" if node == TOK else str(node)
 
 
-def read_circuit(file: files.PathLike, model: Shape | None = None) -> SavedCircuit:
+def read_circuit(file: files.PathLike, model: Shape | None = None) -> CircuitEdges:
     """With no model, the shape is the one that the file describes."""
     saved = files.read_object(file)
     config, edges, nodes = (saved.get(key) for key in ("cfg", "edges", "nodes"))
@@ -89,11 +96,7 @@ def read_circuit(file: files.PathLike, model: Shape | None = None) -> SavedCircu
     has_mlps = any(map(_touches_mlp, edges))
     size: list[Any] = [config.get("n_layers"), config.get("n_heads")]
     shape = uniform_shape(os.path.basename(file), size[0], size[1], has_mlps, bool(config.get("parallel_attn_mlp")))
-    if model is not None and (shape.n_layers, shape.n_heads) != (model.n_layers, model.n_heads):
-        raise PathalgError(
-            f"{file} is a circuit of {shape.n_layers} layers of {shape.n_heads} heads, and {model.name} has "
-            f"{model.n_layers} of {model.n_heads}: give the model that it was found in"
-        )
+    _check_size(file, shape, model or shape)
     shape = model or shape
     sign, texts = _read_own_field(file, saved.get(OWN_KEY, own_field(1, ())[OWN_KEY]))
     scores = {edge: sign * score for edge, score in _read_edges(file, edges, lower(shape, CONTRAST)).items()}
@@ -103,7 +106,15 @@ def read_circuit(file: files.PathLike, model: Shape | None = None) -> SavedCircu
             f"in {file}, the paths under '{OWN_KEY}' are not those of the edges with in_graph true: to use the edges, "
             "delete the list of paths"
         )
-    return SavedCircuit(shape, scores, paths)
+    return CircuitEdges(shape, scores, paths)
+
+
+def _check_size(name: object, shape: Shape, model: Shape) -> None:
+    if (shape.n_layers, shape.n_heads) != (model.n_layers, model.n_heads):
+        raise PathalgError(
+            f"{name} is a circuit of {shape.n_layers} layers of {shape.n_heads} heads, and {model.name} has "
+            f"{model.n_layers} of {model.n_heads}: give the model that it was found in"
+        )
 
 
 def _read_own_field(file: files.PathLike, field: object) -> tuple[int, list[str]]:

@@ -13,7 +13,7 @@ from pathalg.model.nodes import POS, REST, TOK, Node, Path, placed_items, word
 from pathalg.model.rules import RULES
 from pathalg.paths import lattice
 from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, PatternAutomaton, combine
-from pathalg.paths.circuit_file import is_circuit_file, read_circuit
+from pathalg.paths.circuit_file import CircuitEdges, is_circuit_file, read_circuit
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
 from pathalg.paths.notation import EVERYTHING, Name, Pattern, PositionClass, Where, parse
@@ -32,7 +32,7 @@ class StandsForPaths(Protocol):
     def __paths__(self) -> Paths: ...
 
 
-OneSet: TypeAlias = str | Path | StandsForPaths | os.PathLike[str]  # the last is a saved circuit
+OneSet: TypeAlias = str | Path | StandsForPaths | CircuitEdges | os.PathLike[str]  # the last is a saved circuit
 Paths: TypeAlias = OneSet | Iterable[OneSet]
 
 
@@ -220,8 +220,9 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> PathSe
     if isinstance(paths, Path) and not RULES[paths.rule].uses_baseline:
         paths = _under_rule_of(graph, paths)
     if is_circuit_file(paths):
-        saved = read_circuit(paths, graph.shape)
-        return PathSet(graph, saved.automaton(graph), saved.text, rule_given)
+        paths = read_circuit(paths, graph.shape)
+    if isinstance(paths, CircuitEdges):
+        return PathSet(graph, paths.automaton(graph), paths.text, rule_given)
     if isinstance(paths, str | Path):
         return _of_pattern(graph, str(paths), rule_given)
     if not isinstance(paths, Iterable) or isinstance(paths, bytes):

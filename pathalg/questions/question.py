@@ -2,14 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
+from pathalg.errors import PathalgError
 from pathalg.model.examples import copies
-from pathalg.model.rules import CONTRAST, RULES
+from pathalg.model.rules import CONTRAST, RULES, rule_named
+from pathalg.records import Holds
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 from pathalg.types import Record
 
-_OPTIONAL = ("columns", "behaviour", "alignment", "pos", "dictionaries", "unread_columns")
+OPTIONAL = {"optional": True}  # such a field is left out of JSON where it does not apply
+BEHAVIOUR = Holds(
+    {
+        "top": str,
+        "top_probability": float,
+        "target_probability": float | None,
+        "versus_probability": float | None,
+        "wins": int | None,
+    }
+)
+FIT = Holds({"name": str, "site": str, "error": float, "firing": float, "rest": float, "rest_share": float | None})
+
+
+@dataclass(frozen=True)
+class RowQuestion:
+    """What one row asks. An input is the text that was given, or else its token ids, in which -1 is the mean
+    embedding. An answer is text, or the tokens of a set."""
+
+    prompt: str | list[int]
+    baseline: str | list[int] | None
+    target: str | list[str] | None
+    versus: str | list[str] | None
+    position: int | None = field(default=None, metadata=OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -25,13 +50,28 @@ class Question:
     target: str
     versus: str | None
     notes: list[str]
-    columns: dict[str, str] | None = None  # for rows from a data set, the source of each of our columns
+    # For rows from a data set, the source of each of our columns.
+    columns: dict[str, str] | None = field(default=None, metadata=OPTIONAL)
     quantity: str = ""  # the measure in words
-    behaviour: Record | None = None  # what the model predicts
-    alignment: dict[str, list[int]] | None = None  # of an unequal pair: each run's position id in each slot
-    pos: float | None = None  # if any pair is unequal, the sum of the paths from `pos`
-    dictionaries: list[Record] | None = None  # how well each fits
-    unread_columns: list[str] | None = None  # of a data set, those that give no part of the question
+    # What the model predicts.
+    behaviour: Annotated[Record, BEHAVIOUR] | None = field(default=None, metadata=OPTIONAL)
+    # For an unequal pair, each run's position id in each slot.
+    alignment: dict[str, list[int]] | None = field(default=None, metadata=OPTIONAL)
+    # If any pair is unequal, the sum of the paths from `pos`.
+    pos: float | None = field(default=None, metadata=OPTIONAL)
+    # How well each dictionary fits the run.
+    dictionaries: list[Annotated[Record, FIT]] | None = field(default=None, metadata=OPTIONAL)
+    # The columns of a data set that give no part of the question.
+    unread_columns: list[str] | None = field(default=None, metadata=OPTIONAL)
+    revision: str | None = None  # the model's commit, if it is from the hub
+    questions: list[RowQuestion] = field(default_factory=list)  # of every row; releases before 0.3 saved none
+
+    def __post_init__(self) -> None:
+        """A question that is read from a file may have been edited."""
+        rule_named(self.rule)
+        by_slot = [self.baseline_tokens, *(self.alignment or {}).values()]
+        if any(each is not None and len(each) != len(self.tokens) for each in by_slot):
+            raise PathalgError("its prompt and baseline differ in length")
 
     def under_contrast(self) -> Question:
         return replace(self, rule=CONTRAST.name)
@@ -73,9 +113,6 @@ class Question:
             lines.append(f"columns not read: {', '.join(map(visible, self.unread_columns))}")
         lines += [unbroken_quotes(quantity or f"explains: the {self.explained()}"), *self._behaviour_lines()]
         return [*lines, *map(_dictionary_line, self.dictionaries or ()), *self.notes]
-
-    def fields(self) -> Record:
-        return {name: value for name, value in asdict(self).items() if name not in _OPTIONAL or value is not None}
 
     def _alignment_lines(self, total: float | None) -> list[str]:
         lines = []

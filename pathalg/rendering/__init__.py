@@ -1,1 +1,1 @@
-"""Diagrams through graphviz, plots through matplotlib, and the report page."""
+"""Tools for printing and drawing: tables, charts and diagrams. They know of no analysis."""

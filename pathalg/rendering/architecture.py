@@ -30,8 +30,9 @@ class Lit:
     sources: frozenset[Node] = frozenset()
 
 
-def architecture(paths: PathSet, highlight: bool) -> graphviz.Digraph:
+def architecture(paths: PathSet, caption: bool) -> graphviz.Digraph:
     """Neurons and features light their MLP, and a dictionary on the stream is not drawn."""
+    highlight = not paths.is_everything
     graph = lower(paths.graph.shape, paths.graph.rule, paths.graph.extras)
     lit = [_lit(paths, n) if highlight else Lit() for n, stage in enumerate(paths.graph.stages) if stage.site is None]
     stages: dict[int, list[int]] = defaultdict(list)  # by layer
@@ -51,9 +52,10 @@ def architecture(paths: PathSet, highlight: bool) -> graphviz.Digraph:
         )
     dot = style.digraph("architecture", layout="neato", inputscale="72", splines="false")
     subset = f" in '{paths.pattern}', lit" if highlight else ""
-    dot.graph_attr["label"] = style.caption(
-        [f"{graph.shape.name}, {graph.rule} rule", counted(paths.count(), "path") + subset], width=48
-    )
+    if caption:
+        dot.graph_attr["label"] = style.caption(
+            [f"{graph.shape.name}, {graph.rule} rule", counted(paths.count(), "path") + subset], width=48
+        )
     drawing = _Drawing(dot, paths, highlight)
     drawing.end("in", [str(source) for source in graph.stages[0].sources], set(map(str, lit[0].sources)), "embed")
     for run in runs:

@@ -1,22 +1,33 @@
-"""Plain numbers and labels -> bars and heat maps, in the look that all plots share."""
+"""Plain numbers and labels -> bars and heat maps, in the look that all plots share.
 
+Matplotlib is slow to import, and every analysis imports this file, so it is imported only when a figure is made.
+"""
+
+from __future__ import annotations
+
+import io
 import math
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from matplotlib import font_manager, rc_context
-from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
+from pathalg import files
 from pathalg.errors import PathalgError
 from pathalg.model.nodes import Node
-from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, POSITIVE
+from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, PNG_DPI, POSITIVE
 from pathalg.text import token_labels, visible
+from pathalg.types import File
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
+    from matplotlib.figure import Figure
+
+Cell = tuple[int, int | str]  # of a map: a layer, and a head's index or the letter of another kind of component
 
 SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -30,12 +41,43 @@ SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,
 }
 WIDTH, MAX_BARS, MAX_TICKS = 4.8, 200, 64
-SIGNED = LinearSegmentedColormap.from_list("signed", [NEGATIVE, "white", POSITIVE])
-UNSIGNED = LinearSegmentedColormap.from_list("unsigned", ["white", POSITIVE])
+
+
+@contextmanager
+def plot_style() -> Iterator[None]:
+    from matplotlib import rc_context
+
+    with rc_context(SETTINGS):
+        yield
+
+
+def colour_map(signed: bool) -> Colormap:
+    """White is zero."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return LinearSegmentedColormap.from_list("pathalg", [NEGATIVE] * signed + ["white", POSITIVE])
+
+
+def empty_figure(width: float, height: float) -> Figure:
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), layout="constrained")
+
+
+def save_figure(figure: Figure, file: File) -> None:
+    """With no date in it, so that the same result always gives the same file."""
+    page, ending = io.BytesIO(), Path(file).suffix.lower().lstrip(".")
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(ending)
+    figure.savefig(page, format=ending, dpi=PNG_DPI, metadata=undated)
+    files.write(file, page.getvalue())
+
+
+def cell_of(node: Node) -> Cell:
+    return node.layer, node.index if node.is_head else node.kind.letter
 
 
 def new_figure(height: float, title: str, width: float = WIDTH) -> tuple[Figure, Axes]:
-    figure = Figure((width, height), layout="constrained")
+    figure = empty_figure(width, height)
     axes = figure.add_subplot()
     axes.set_title("\n".join(drawable(line[:70]) for line in title.split("\n")))
     return figure, axes
@@ -50,7 +92,7 @@ def remove_title(figure: Figure) -> None:
         titled[0].set_title("")
 
 
-@rc_context(SETTINGS)
+@plot_style()
 def bars(
     labels: Sequence[str], values: Sequence[float], axis: str, title: str = "", accumulate: bool = False
 ) -> Figure:
@@ -65,7 +107,7 @@ def bars(
     return figure
 
 
-@rc_context(SETTINGS)
+@plot_style()
 def paired_bars(
     labels: Sequence[str],
     first: Sequence[float],
@@ -112,7 +154,7 @@ def _write_values(axes: Axes, drawn: Sequence[Any], values: Sequence[float]) -> 
     axes.set_xlim(low, high + 0.22 * (high - low))
 
 
-@rc_context(SETTINGS)
+@plot_style()
 def layer_by_position(
     values: Mapping[tuple[str, str], float], rows: Sequence[str], columns: Sequence[str], title: str, axis: str
 ) -> Figure:
@@ -131,28 +173,25 @@ def layer_by_position(
     return figure
 
 
-@rc_context(SETTINGS)
-def layer_by_head(values: Mapping[Node, float], title: str) -> Figure:
+@plot_style()
+def layer_by_head(values: Mapping[Cell, float], title: str) -> Figure:
     """A heat map of values by component."""
     figure, axes = new_figure(3.8, title)
     draw_layer_by_head(figure, axes, values)
     return figure
 
 
-def draw_layer_by_head(figure: Figure, axes: Axes, values: Mapping[Node, float], reach: float | None = None) -> None:
+def draw_layer_by_head(figure: Figure, axes: Axes, values: Mapping[Cell, float], reach: float | None = None) -> None:
     """Each kind of component other than heads takes a column after theirs."""
+    from matplotlib.ticker import MaxNLocator
+
     if not values:
         raise PathalgError("there is no head or MLP to map: widen the pattern")
-    n_heads = max((node.index + 1 for node in values if node.is_head), default=0)
-    layers = sorted({node.layer for node in values})
-    others = sorted({node.kind.letter for node in values if not node.is_head})
-    grid = [[math.nan] * (n_heads + len(others)) for _ in range(layers[0], layers[-1] + 1)]
-    for node, value in values.items():
-        row, column = (
-            grid[node.layer - layers[0]],
-            node.index if node.is_head else n_heads + others.index(node.kind.letter),
-        )
-        row[column] = value if math.isnan(row[column]) else row[column] + value
+    n_heads = max((column + 1 for _, column in values if isinstance(column, int)), default=0)
+    layers = sorted({layer for layer, _ in values})
+    others = sorted({column for _, column in values if isinstance(column, str)})
+    columns: list[int | str] = [*range(n_heads), *others]
+    grid = [[values.get((layer, column), math.nan) for column in columns] for layer in range(layers[0], layers[-1] + 1)]
     _heat(figure, axes, grid, reach, layers[0])
     ticks = range(0, n_heads, math.ceil(n_heads / 12) or 1)
     axes.set_xticks([*ticks, *range(n_heads, n_heads + len(others))], [*map(str, ticks), *others])
@@ -169,7 +208,7 @@ def _heat(
         raise PathalgError("there is no value to map: widen the pattern")
     reach = reach or max(known) or 1.0
     extent = (-0.5, len(grid[0]) - 0.5, first_row - 0.5, first_row + len(grid) - 0.5)
-    colours = SIGNED.with_extremes(bad=FAINT)
+    colours = colour_map(signed=True).with_extremes(bad=FAINT)
     image = axes.imshow(grid, colours, vmin=-reach, vmax=reach, origin="lower", extent=extent, aspect="auto")
     figure.colorbar(image, ax=axes, label="\n".join(textwrap.wrap(drawable(label), 40)[:3]))
     # In greyscale the two hues look alike, so strong cells also show their sign.
@@ -206,6 +245,8 @@ def drawable(text: str) -> str:
 
 @cache
 def _has_glyph(character: str) -> bool:
+    from matplotlib import font_manager
+
     return bool(
         font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_char_index(ord(character))
     )

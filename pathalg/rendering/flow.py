@@ -2,18 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import graphviz
 
 from pathalg.errors import PathalgError
-from pathalg.model.graph import Graph
+from pathalg.model.graph import Graph, graph_of
 from pathalg.model.nodes import Logits, Node, Path, Position
+from pathalg.paths.automaton import Reader
 from pathalg.rendering import style
 from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.lanes import choose_lanes
+from pathalg.rendering.names import group_names
 from pathalg.rendering.routes import Router
 from pathalg.rendering.style import cell, escaped, small, table
+from pathalg.text import number
 
 MAX_EDGES, WIDE_FAN = 400, 6
 Place = tuple[Node | Logits, Position | None]  # a node, and the position that it writes
@@ -251,6 +254,33 @@ class Flow:
             for name, colour in self.colours.items()
         ]
         return [style.centred(groups[i : i + 3]) for i in range(0, len(groups), 3)]
+
+
+def of_paths(
+    graph: Graph, paths: Iterable[tuple[Path, float]], caption: list[str], tokens: Sequence[str], names: object
+) -> Flow:
+    """Any paths, each with its value. `tokens` is needed only if they have positions."""
+    edges = flows(paths)
+    units = {node for (node, _), _, _ in edges if isinstance(node, Node) and node.is_part}
+    return Flow(graph, edges, caption, group_names(graph, names, units=units), tokens)
+
+
+def of_edges(graph: Graph, scores: Mapping[tuple[Node, Reader], float], caption: list[str], names: object) -> Flow:
+    edges: dict[Link, float] = {}
+    for (sender, reader), score in scores.items():
+        node, port = (reader, "") if isinstance(reader, Logits) else (reader.node, reader.port)
+        edges[(sender, None), (node, None), port] = score
+    return Flow(graph, edges, caption, group_names(graph, names))
+
+
+def of_one_path(path: Path, value: float | None, names: object) -> Flow:
+    """A path alone knows neither its model nor its tokens, so each of its nodes is a stage, and its positions are
+    named in the caption."""
+    graph, members = graph_of(path), {str(node) for node in path.nodes}
+    groups = group_names(graph, names, False, [node for node in path.nodes if node.is_part])
+    edges = flows([(replace(path, positions=None), 1.0 if value is None else value)])
+    caption = str(path) if value is None else f"{path}: {number(value)}"
+    return Flow(graph, edges, [caption], {node: groups[node] for node in groups if node in members}, scaled=False)
 
 
 def _enclosed(places: Iterable[Place]) -> dict[object, list[Place]]:

@@ -16,6 +16,7 @@ INK, MUTED, FAINT = "#1f2328", "#656d76", "#c9ced4"
 HEAD, MLP, END, LIT = "#ffffff", "#eceff2", "#fff6d9", "#cfe5f7"
 GROUPS = ("#cfe5f7", "#d3efdf", "#f5dbe9", "#fbe3c2", "#e2dcf5", "#eeeec4", "#d4eeee", "#e6ddd3")
 FONT = "Helvetica"
+PNG_DPI = 144
 
 
 def digraph(name: str, **attributes: str) -> graphviz.Digraph:

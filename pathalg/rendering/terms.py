@@ -18,7 +18,7 @@ MAX_TERMS, IN_ROW = 40, 4
 STEP = 40  # points between a path's nodes
 
 
-def expansion(paths: PathSet) -> graphviz.Digraph:
+def expansion(paths: PathSet, caption: bool) -> graphviz.Digraph:
     if paths.count() > MAX_TERMS:
         raise PathalgError(
             f"the set has {counted(paths.count(), 'path')}, and over {MAX_TERMS} cannot be read side by side: "
@@ -28,9 +28,10 @@ def expansion(paths: PathSet) -> graphviz.Digraph:
     formulas = {path: _lines(TEXT(expr)) for path, expr in listed.terms}
     width = max([90.0, *(7.6 * _length(line) + 40 for lines in formulas.values() for line in lines)])
     dot = style.digraph("expansion", layout="neato", inputscale="72", splines="false")
-    dot.graph_attr["label"] = style.caption(
-        [f"{paths.graph.shape.name}, {paths.graph.rule} rule: {counted(listed.count, 'term')}"]
-    )
+    if caption:
+        dot.graph_attr["label"] = style.caption(
+            [f"{paths.graph.shape.name}, {paths.graph.rule} rule: {counted(listed.count, 'term')}"]
+        )
     y, numbers = 0.0, {path: i for i, path in enumerate(formulas)}
     for order, members in groupby(formulas, lambda path: path.order):
         group = list(members)

@@ -1,4 +1,6 @@
-"""A run -> its explanation."""
+"""`explain`, which puts an explanation together from its groups and routes."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,26 +10,27 @@ from torch import Tensor
 from pathalg.analyses.explanation.groups import (
     LEAST_SHARE,
     MAX_GROUPS,
-    Members,
+    NodeGroup,
     found_groups,
     given_groups,
     given_words,
     large_nodes,
 )
+from pathalg.analyses.explanation.result import GROUPS, NEEDS_BASELINE, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
-from pathalg.analyses.explanation.words import Describer, short_role
+from pathalg.analyses.explanation.words import Describer
+from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
 from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
-from pathalg.engine.run import Run, standard_error
+from pathalg.engine.run import Run, checked_run, standard_error
 from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError
-from pathalg.interventions.patch import both_ways
+from pathalg.isolation import plain_torch
 from pathalg.model.nodes import node_of, word
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import select
 from pathalg.progress import counter
-from pathalg.results.explanation import NEEDS_BASELINE, Explanation, Group, Layout, Route
-from pathalg.types import Record
+from pathalg.types import Groups, Record, Splits
 
 CANCELLED = 0.15  # an effect under this share of the largest node's is near zero
 THIN, FEW_ROUTES = 0.5, 8  # the share of the effect that a few routes may miss, or that may be in no group
@@ -43,7 +46,7 @@ class Effect:
     scale: float  # what sizes are judged by: the total, or if that is near zero, the largest node
 
     @staticmethod
-    def of(run: Run, totals: Tensor, nodes: NodeValues) -> "Effect":
+    def of(run: Run, totals: Tensor, nodes: NodeValues) -> Effect:
         total, error = float(totals.mean()), standard_error(totals)
         largest = max(map(abs, nodes.values), default=0.0)
         near_zero = abs(total) <= max(CANCELLED * largest, run.measure.negligible, 2 * (error or 0.0), 1e-9)
@@ -51,7 +54,41 @@ class Effect:
         return Effect(total, error, near_zero, scale or 1.0)
 
 
-def explain(run: Run, groups: object, top: object, names: object, check: object, split: object) -> Explanation:
+@plain_torch()
+def explain(
+    run: Run,
+    *,
+    groups: int = GROUPS,
+    top: int = ROUTES,
+    names: Groups | None = None,
+    check: bool = False,
+    split: Splits | None = None,
+) -> Explanation:
+    """Account for the whole effect with a few groups of heads and MLPs, and the routes through them.
+
+    The effect is the change in the measure from the baseline to the prompt, so the run needs a baseline. A route is all
+    the paths that cross each of some groups and no other group. Every path is in one route, so routes add up to the
+    effect exactly.
+
+    Args:
+        run: What `pathalg.trace` gave.
+        groups: The most groups to find, from 1 to 10.
+        top: How many routes to list.
+        names: Your own groups in place of found ones, such as {"name movers": "9.6,9.9"}, to audit a circuit.
+        check: Whether to test each listed route by patching it in both directions.
+        split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
+
+    Returns:
+        An `Explanation`, with its `groups`, `routes`, `total` and `remainder`.
+
+    Example:
+        >>> text = "She saw the {} ship. It was a green"
+        >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
+        >>> largest = pa.explain(run).routes[0]
+        >>> round(largest.value, 2), round(pa.evaluate(run, largest), 2)
+        (5.48, 5.48)
+    """
+    run = checked_run(run)
     count = whole_number("groups", groups, 1, MAX_GROUPS)
     top, check = whole_number("top", top, 1, 2**MAX_GROUPS), flag("check", check)
     if not run.has_baseline:
@@ -72,7 +109,7 @@ def explain(run: Run, groups: object, top: object, names: object, check: object,
         found = route_values(run, everything, [group.word for group in chosen])
         routes = _largest_routes(found, chosen, effect, top)
         advance()
-        described, layout = _described(run, chosen, found, effect)
+        described = _described(run, chosen, found, effect)
         advance()
         if check:
             routes = _patched(run, routes)
@@ -93,11 +130,13 @@ def explain(run: Run, groups: object, top: object, names: object, check: object,
         within=within,
         faithfulness=faithfulness,
         verdict=_verdict(found, effect, max(top, FEW_ROUTES)),
-        _inner=replace(layout, circuit=circuit),
+        scale=effect.scale,
+        circuit=circuit,
+        question=run.question,
     )
 
 
-def _largest_routes(found: Routes, groups: Sequence[Members], effect: Effect, top: int) -> list[Route]:
+def _largest_routes(found: Routes, groups: Sequence[NodeGroup], effect: Effect, top: int) -> list[Route]:
     """A set of groups that no path crosses has the value 0 exactly, and is left out."""
     means = found.values.mean(0)
     routes = []
@@ -140,7 +179,7 @@ def _verdict(found: Routes, effect: Effect, n_routes: int) -> str:
     return "spread thin" if unexplained > THIN * abs(effect.total) else "explained"
 
 
-def _described(run: Run, groups: Sequence[Members], found: Routes, effect: Effect) -> tuple[list[Group], Layout]:
+def _described(run: Run, groups: Sequence[NodeGroup], found: Routes, effect: Effect) -> list[Group]:
     describer, means = Describer(run, groups, found.first_row), found.values.mean(0).tolist()
     described = []
     for j in range(len(groups)):
@@ -148,18 +187,10 @@ def _described(run: Run, groups: Sequence[Members], found: Routes, effect: Effec
         helps = None if effect.near_zero else value * effect.total >= 0
         speaks = j == len(groups) - 1 or abs(float(found.direct[j])) >= DIRECT * abs(effect.scale)
         described.append(describer.group(j, value, helps, speaks and bool(found.first_row.written[j].any())))
-    layout = Layout(
-        question=run.question,
-        slots=[next(iter(describer.slots(j)), None) for j in range(len(groups))],
-        depths=[group.depth for group in groups],
-        roles=list(map(short_role, described, groups)),
-        has_heads=[any(node_of(node.item).is_head for node in group.nodes) for group in groups],
-        scale=effect.scale,
-    )
-    return described, layout
+    return described
 
 
-def _flows(found: Routes, groups: Sequence[Members]) -> list[Record]:
+def _flows(found: Routes, groups: Sequence[NodeGroup]) -> list[Record]:
     senders = [*(group.name for group in groups), None]
     readers = [(None, ""), *((groups[j].name, port) for j, port in found.entries)]
     flows: list[Record] = [
@@ -171,7 +202,7 @@ def _flows(found: Routes, groups: Sequence[Members]) -> list[Record]:
     return sorted(flows, key=lambda flow: -abs(flow["value"]))
 
 
-def _missed(large: Sequence[NodeValue], groups: Sequence[Members], rule: str) -> list[Record]:
+def _missed(large: Sequence[NodeValue], groups: Sequence[NodeGroup], rule: str) -> list[Record]:
     grouped = {(node.item, node.position) for group in groups for node in group.nodes}
     outside = [node for node in large if (node.item, node.position) not in grouped]
     heads = [node for node in outside if node_of(node.item).is_head][:MISSED]

@@ -19,7 +19,7 @@ MAX_MEMBERS = 16
 
 
 @dataclass(frozen=True)
-class Members:
+class NodeGroup:
     name: str
     pattern: str
     word: Word
@@ -50,7 +50,7 @@ def _is_rest_of_stream(node: NodeValue) -> bool:
     return node_of(node.item).on_stream and not node_of(node.item).is_numbered_part
 
 
-def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[Members]:
+def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[NodeGroup]:
     """The heaviest groups of like nodes, lettered from input to output."""
     alike: dict[Hashable, list[NodeValue]] = defaultdict(list)
     for node in nodes:
@@ -60,7 +60,7 @@ def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[Memb
     groups = []
     for members in candidates[:count]:
         pattern = _as_word(members, rule)
-        groups.append(Members("", pattern, parse_word(pattern, ""), members))
+        groups.append(NodeGroup("", pattern, parse_word(pattern, ""), members))
     groups.sort(key=lambda group: group.depth)
     return [replace(group, name=letter) for letter, group in zip(ascii_uppercase, groups, strict=False)]
 
@@ -130,9 +130,9 @@ def _given_word(run: Run, name: object, members: object) -> str:
     return text
 
 
-def given_groups(words: Mapping[str, str], values: NodeValues, resolution: Resolution) -> list[Members]:
+def given_groups(words: Mapping[str, str], values: NodeValues, resolution: Resolution) -> list[NodeGroup]:
     """From input to output. A node is a group's if any slot in its class of positions is."""
-    groups = [Members(name, text, parse_word(text, ""), []) for name, text in words.items()]
+    groups = [NodeGroup(name, text, parse_word(text, ""), []) for name, text in words.items()]
     places = {name.positions for group in groups for name in group.word.names if name.positions}
     classes = resolution.classes(places)
     for i in range(len(values)):

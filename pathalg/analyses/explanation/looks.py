@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pathalg.analyses.heads import LEAST_LOOK
 from pathalg.model.examples import Tokens
-from pathalg.results.roles import LEAST_LOOK
 
 LEAST_WEIGHT = 0.05  # of a head's attention, for a token to be worth naming
 LEAST_FIT = 0.2  # and for it to be much, or to bear out a role

@@ -23,7 +23,7 @@ from pathalg.model.nodes import Node, Step
 from pathalg.paths.notation import PositionClass, Word
 from pathalg.paths.selection import PathSet
 
-Entry = tuple[int, str]  # a group, and a port that it is entered by
+GroupPort = tuple[int, str]  # a group, and a port that it is entered by
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class FirstRow:
 @dataclass(frozen=True)
 class Routes:
     values: Tensor  # [row, set of groups]
-    entries: list[Entry]
+    entries: list[GroupPort]
     flows: Tensor  # [each group and then the input, the logits and then each entry]: from the one to the other
     direct: Tensor  # [each group and then the input]: of the paths that go from it to the logits with no further step
     first_row: FirstRow
@@ -52,7 +52,9 @@ class _ByGroups(Covectors):
     The others sort them by the set of groups that they cross, and double in number when the sweep meets a new group.
     """
 
-    def __init__(self, transitions: Transitions, sets_of: list[Tensor], n_groups: int, entries: list[Entry]) -> None:
+    def __init__(
+        self, transitions: Transitions, sets_of: list[Tensor], n_groups: int, entries: list[GroupPort]
+    ) -> None:
         self.transitions, self.batch, self.sets_of, self.entries = transitions, transitions.batch, sets_of, entries
         self.n_groups, self.n_flows = n_groups, 1 + len(entries)
         self.sets = [0]
@@ -161,7 +163,7 @@ def route_values(run: Run, everything: PathSet, words: Sequence[Word]) -> Routes
     binding = Binding(everything, run.executor.templates, [name for word in words for name in word.names])
     n_groups, n_classes = len(words), len(binding.classes)
     sets_of: list[Tensor] = []  # for each stage, [step, class]
-    entered: set[Entry] = set()
+    entered: set[GroupPort] = set()
     for stage in binding.lattice.stages:
         table = [_groups_of(step, binding.classes, words) for step in stage.steps]
         sets_of.append(torch.tensor(table, dtype=torch.long).view(len(table), n_classes))

@@ -8,15 +8,14 @@ from typing import TypeVar
 from torch import Tensor
 
 from pathalg.analyses.attention import row_patterns
-from pathalg.analyses.explanation.groups import Members
+from pathalg.analyses.explanation.groups import NodeGroup
 from pathalg.analyses.explanation.looks import Gaze, mean_weight
+from pathalg.analyses.explanation.result import Group
 from pathalg.analyses.explanation.routes import FirstRow
-from pathalg.analyses.heads import quick_roles
+from pathalg.analyses.heads import LOOKS, quick_roles
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import Run
 from pathalg.model.nodes import Node, Step, node_of
-from pathalg.results.explanation import Group
-from pathalg.results.roles import LOOKS
 from pathalg.text import quoted, token_labels, unbroken
 from pathalg.types import Record
 
@@ -33,7 +32,7 @@ RUNS = ("prompt", "baseline")
 class Describer:
     """Tokens and attention are those of the first row."""
 
-    def __init__(self, run: Run, groups: Sequence[Members], first_row: FirstRow) -> None:
+    def __init__(self, run: Run, groups: Sequence[NodeGroup], first_row: FirstRow) -> None:
         self.run, self.groups, self.first_row = run, groups, first_row
         self.example = run.rows[0].examples[0]
         self.tokens = [token_labels(run.question.tokens), token_labels(run.question.baseline_tokens or [])]
@@ -53,7 +52,8 @@ class Describer:
 
         description = kind_of(members) + self._place(sorted(slots))
         if port:
-            description += f", reached through {'their' if len(members) > 1 else 'its'} {PORTS[port]}"
+            inputs = PORTS.get(port, f"port {port}")
+            description += f", reached through {'their' if len(members) > 1 else 'its'} {inputs}"
         if helps is False:
             description += ", against the effect"
         looks = self._looks(j, port)
@@ -62,6 +62,7 @@ class Describer:
             if look["role"]:
                 roles.setdefault(look["role"], []).extend(look["heads"])
         raises, lowers = self._raised_and_lowered(j) if with_tokens else (None, None)
+        shared_roles = [role for role, heads in roles.items() if len(heads) == len(members)]
         return Group(
             name=found.name,
             pattern=found.pattern,
@@ -75,6 +76,10 @@ class Describer:
             lowers=lowers,
             roles=roles,
             looks=looks,
+            slot=slots[0] if slots else None,
+            depth=found.depth,
+            label=" ".join([*shared_roles, kind_of(members)]),
+            has_heads=any(member.is_head for member in members),
         )
 
     def _place(self, slots: list[int]) -> str:
@@ -171,9 +176,3 @@ def kind_of(members: Sequence[Node]) -> str:
     kinds = dict.fromkeys((member if member.is_numbered_part else member.whole).kind for member in members)
     words = (kind.noun if len(set(members)) == 1 else kind.plural for kind in kinds)
     return " and ".join(words) or "nothing that a path crosses"
-
-
-def short_role(group: Group, found: Members) -> str:
-    """For a picture: what the whole group is, in a word or two."""
-    shared = [role for role, heads in group.roles.items() if len(heads) == len(group.members)]
-    return " ".join([*shared, kind_of([node_of(node.item) for node in found.nodes])])

@@ -1,0 +1,98 @@
+"""The boxes and arrows of an explanation's figure."""
+
+import graphviz
+
+from pathalg.analyses.explanation.result import Explanation, Group
+from pathalg.questions.question import Question
+from pathalg.rendering.captions import question_caption
+from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, draw
+from pathalg.text import as_typed
+from pathalg.types import Record
+
+LEAST_FLOW, MAX_ARROWS = 0.1, 14  # a share of the effect
+ORDINALS = {1: "1st ", 2: "2nd ", 3: "3rd "}
+WARNINGS = {
+    "near zero": ["This effect is near zero: these flows cancel, and shares are of the largest node."],
+    "spread thin": ["This effect is spread too thin for these groups, which show only a part of it."],
+}
+
+
+def drawn_flows(explanation: Explanation) -> list[Record]:
+    """The large flows, and each group's largest in and out, so that none is left hanging."""
+    between = [flow for flow in explanation.flows if flow["from"] is None or flow["from"] != flow["to"]]
+    least = LEAST_FLOW * abs(explanation.scale)
+    kept = [flow for flow in between if abs(flow["value"]) >= least][:MAX_ARROWS]
+    for group in explanation.groups:
+        for end in ("from", "to"):
+            if not any(flow[end] == group.name for flow in kept):
+                kept += [flow for flow in between if flow[end] == group.name][:1]
+    return kept
+
+
+def figure(explanation: Explanation, caption: bool) -> graphviz.Digraph:
+    question = explanation.question
+    boxes = [
+        Box(
+            name=group.name,
+            role="" if len(group.name) > 2 and " " not in group.label else group.label,  # a name says more than "heads"
+            members=group.members,
+            position=group.slot,
+            depth=group.depth,
+            mlp=not group.has_heads,
+            sign=1 if group.value * explanation.scale >= 0 else -1,
+            notes=_notes(group, question),
+        )
+        for group in explanation.groups
+    ]
+    arrows = [Arrow(f["from"], f["to"], f["port"], f["value"] / explanation.scale) for f in drawn_flows(explanation)]
+    pairs = zip(question.tokens, question.baseline_tokens or [], strict=False)
+    changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
+    output = as_typed([question.target + (f" vs {question.versus}" if question.versus else "")]) or question.measure
+    lines = [*question_caption(question, explanation.total), *WARNINGS.get(explanation.verdict, [])]
+    if explanation.within is not None and explanation.verdict != "near zero":
+        restored = "" if explanation.faithfulness is None else f", and {explanation.faithfulness:.0%} when patched"
+        lines.append(f"with no other heads: {explanation.within / explanation.total:.0%} of that{restored}")
+    copies = [question.copies(run) for run in question.alignment or ()]
+    return draw(
+        boxes, arrows, question.tokens, changed, question.baseline_tokens, output, lines if caption else [], copies
+    )
+
+
+def _notes(group: Group, question: Question) -> list[str]:
+    """What the group does, in a few words."""
+    notes = [f"(at {len(group.tokens)} tokens)"] if len(group.tokens) > 1 else []
+    size = len(group.members)
+    roles = {role: heads for role, heads in group.roles.items() if size / 4 <= len(heads) < size}
+    for role, heads in roles.items():
+        named = [f"{role}:", " ".join(heads)]
+        notes += [" ".join(named)] if len(roles) > 1 or sum(map(len, named)) <= NARROW_LETTERS else named
+    if group.looks and len(roles) < 2:
+        notes.append(_attention_note(group, question))
+    ways = {"↑": group.raises, "↓": group.lowers}
+    said = [f"{way} {_bare(listed[0])}" for way, listed in ways.items() if listed]
+    return notes + (["  ".join(said)] if 0 < sum(map(len, said)) <= NARROW_LETTERS else said)
+
+
+def _attention_note(group: Group, question: Question) -> str:
+    """Where its heaviest heads look in the prompt."""
+    first = group.looks[0]
+    slot = first["prompt"]["position"]
+    heads = [head for look in group.looks if look["prompt"]["position"] == slot for head in look["heads"]]
+    if len(heads) == len(group.members):
+        who = ""
+    elif len(heads) > len(group.members) / 2:
+        who = "most "
+    else:
+        who = f"{' '.join(heads)} " if len(heads) <= 2 else "some "
+    if first["prompt"]["itself"]:
+        where = "this token"
+    else:
+        repeated, token = question.copies("prompt"), question.tokens[slot]
+        mentions = [at for at, other in enumerate(question.tokens) if other == token and at not in repeated]
+        which = ORDINALS.get(mentions.index(slot) + 1, "a later ") if len(mentions) > 1 else ""
+        where = which + _bare(first["prompt"]["token"])
+    return f"{who}{'attends' if len(heads) == 1 else 'attend'} to {where}"
+
+
+def _bare(token: str) -> str:
+    return f'"{token.strip(" ") or "␣"}"'

@@ -1,1 +1,0 @@
-"""The public functions and classes: thin, documented, and above everything that does the work."""

@@ -1,0 +1,27 @@
+"""The names that a user gives to groups of components in a diagram."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pathalg.errors import PathalgError, brief
+from pathalg.model.graph import Graph
+from pathalg.model.nodes import Item, Node, node_of
+from pathalg.paths.names import check, group_word
+from pathalg.paths.notation import parse
+
+
+def group_names(graph: Graph, names: Any, check_names: bool = True, units: Iterable[Node] = ()) -> dict[str, str]:
+    """The name of each component's group, from {"name movers": "9.6,9.9"} or from what `pathalg.heads` gives.
+    Neurons and features are many, so only those among `units` are looked at."""
+    if hasattr(names, "labels"):
+        return names.labels()
+    if not isinstance(names, Mapping | None):
+        raise PathalgError(f"names are {brief(names, 40)}: give {{'name movers': '9.6,9.9'}}, or pathalg.heads(model)")
+    groups: dict[str, str] = {}
+    items: list[Item] = [item for stage in graph.stages for item in stage.sources + stage.steps] + list(units)
+    for group, members in (names or {}).items():
+        for name in parse(group_word(group, members)).names():
+            if check_names:
+                check(name, graph)
+            groups |= {str(node_of(item)): str(group) for item in items if name.matches(item, True)}
+    return groups
