@@ -8,28 +8,34 @@ from collections import Counter
 from pathlib import Path
 
 import typer
-from pathalg.results import explanation, figures, ranking, readings
 
 import pathalg as pa
 from pathalg.analyses.attention import Attention
 from pathalg.analyses.circuits.circuit import Circuit
+from pathalg.analyses.circuits.faithfulness import Faithfulness
+from pathalg.analyses.comparison import Comparison
 from pathalg.analyses.composition import Composition
+from pathalg.analyses.decoding import Decoded
+from pathalg.analyses.explanation.result import Explanation, Group, Route
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.analyses.heads import Heads
 from pathalg.analyses.neuron import Neuron
 from pathalg.analyses.ngrams import Bigrams, Trigrams
+from pathalg.analyses.nodes import Nodes
 from pathalg.analyses.orders import Orders
+from pathalg.analyses.patching.results import Patch, Sweep
+from pathalg.analyses.ranking import Ranked, Ranking
 from pathalg.analyses.report.document import Page
 from pathalg.analyses.result import Result
 from pathalg.analyses.scores import Scores
+from pathalg.analyses.sums import Sum
 from pathalg.cli.main import app
 from pathalg.model.nodes import Path as ModelPath
 
 CLASSES = [
-    *(pa.Model, pa.PathSet, ModelPath, pa.Run, explanation.Explanation, explanation.Group, explanation.Route),
-    *(readings.Nodes, ranking.Ranking, ranking.Ranked, figures.Sum, figures.Patch, figures.Sweep, readings.Decoded),
-    *(readings.Comparison, Circuit, figures.Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads),
-    *(Composition, Scores, Orders, Attention, Page),
+    *(pa.Model, pa.PathSet, ModelPath, pa.Run, Explanation, Group, Route, Nodes, Ranking, Ranked, Sum, Patch, Sweep),
+    *(Decoded, Comparison, Circuit, Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads, Composition),
+    *(Scores, Orders, Attention, Page),
 ]
 WRITTEN_BY = "<!-- Written by docs/rebuild.py. Change the {}, and run that. -->"
 

@@ -6,9 +6,10 @@ import pytest
 import tiny
 import torch
 from conftest import DATA
-from pathalg.interventions import circuits
 
 import pathalg as pa
+from pathalg.analyses.circuits import circuit as circuits
+from pathalg.analyses.circuits import edges as scoring
 from pathalg.analyses.patching.experiments import conduct, keeping_edges
 from pathalg.engine.replacements import Replacement
 from pathalg.paths.circuit_file import read_circuit
@@ -20,12 +21,12 @@ from pathalg.paths.selection import PathSet
     [("gpt2", [5, 2, 7], "logit"), ("gemma2/narrow", [5, 2, 7], "prob"), ("gpt_neox", [5, 7], "logprob")],
 )
 def test_a_refined_score_is_the_mean_of_the_plain_one_and_of_finite_differences(name, baseline, measure, monkeypatch):
-    monkeypatch.setattr(circuits, "REFINING_SHARES", (0.4, 0.8))
+    monkeypatch.setattr(scoring, "REFINING_SHARES", (0.4, 0.8))
     run = pa.trace(tiny.model(name), [[5, 9, 3], [1, 2, 4]], 3, 4, [baseline, [6, 2, 4]], measure=measure)
-    table, plain = circuits.score_edges(run)
+    table, plain = scoring.score_edges(run)
     edges = [tuple(edge) for edge in table.exists.nonzero().tolist()][::5]
     expected = torch.tensor([plain[edge] for edge in edges])
-    for share in circuits.REFINING_SHARES:
+    for share in scoring.REFINING_SHARES:
         mask, nudged = table.highest(plain.abs(), int(share * table.exists.sum())).double(), []
         for edge in edges:
             for step in (1e-5, -1e-5):
@@ -34,7 +35,7 @@ def test_a_refined_score_is_the_mean_of_the_plain_one_and_of_finite_differences(
         experiments = [keeping_edges(run, table, each, restore=True) for each in nudged]
         up, down = conduct(run, experiments, run.measure, Replacement()).patched.mean(1).view(-1, 2).T
         expected += (up - down) / 2e-5
-    refined = circuits.refined(run, table, plain)
+    refined = scoring.refined(run, table, plain)
     assert [float(refined[edge]) for edge in edges] == pytest.approx((expected / 3).tolist(), abs=1e-6)
 
 
@@ -55,8 +56,8 @@ def kept_share(run, paths):
 @pytest.mark.filterwarnings("ignore:.*is empty")
 def test_refining_keeps_the_more_faithful_circuit_and_says_which():
     run, winners = traced("gemma2/narrow"), set()
-    table, plain = circuits.score_edges(run)
-    both = plain, circuits.refined(run, table, plain)
+    table, plain = scoring.score_edges(run)
+    both = plain, scoring.refined(run, table, plain)
     for count in range(4, 30, 3):
         sets = [PathSet(table.graph, table.automaton(table.highest(s.abs(), count)), "") for s in both]
         shares = [kept_share(run, paths) for paths in sets]

@@ -18,8 +18,9 @@ from pathalg.model.graph import lower
 from pathalg.model.kinds import HEAD, MLP, NEURON
 from pathalg.model.nodes import TOK, Node, Path, Step
 from pathalg.model.rules import CONTRAST
-from pathalg.rendering import charts, circuits, style
+from pathalg.rendering import charts, flow, style
 from pathalg.rendering.graphviz_files import laid_out
+from pathalg.rendering.names import group_names
 from pathalg.text import Piece, readable, visible
 
 HOSTILE = [
@@ -167,7 +168,7 @@ def neuron_diagram(*positions):
     ]
     steps = [(Step(Node(MLP, 0)), Step(Node(HEAD, 9, 1), "v"), Step(end)) for end in ends]
     paths = [(Path(TOK, way, "contrast", positions or None), 2.5 - i) for i, way in enumerate(steps)]
-    return circuits.of_paths(lower(pa.load("12x12+mlp").shape, CONTRAST), paths, ["years"], list("abcd"), None)
+    return flow.of_paths(lower(pa.load("12x12+mlp").shape, CONTRAST), paths, ["years"], list("abcd"), None)
 
 
 @pytest.mark.parametrize("positions", [(), (1, 1, 3, 3)])
@@ -253,7 +254,7 @@ def test_things_display_in_a_notebook():
 @pytest.mark.parametrize("members", ["0.0,1.1", "0.0, 1.1", "0.0 1.1", ["0.0", " L1H1"]])
 def test_a_diagram_and_an_explanation_read_a_group_alike(members):
     run = pa.trace(tiny.model("gpt2"), tiny.IDS, 3, baseline=tiny.OTHER)
-    assert circuits.group_names(run.graph, {"a": members}) == {"0.0": "a", "1.1": "a"}
+    assert group_names(run.graph, {"a": members}) == {"0.0": "a", "1.1": "a"}
     assert sorted(pa.explain(run, names={"a": members}).groups[0].members) == ["0.0", "1.1"]
 
 

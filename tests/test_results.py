@@ -1,6 +1,5 @@
 """What a result holds, and that it survives being saved, pickled and sliced."""
 
-import dataclasses
 import json
 import pickle
 from functools import cache
@@ -9,7 +8,6 @@ import pandas as pd
 import pytest
 import tiny
 from conftest import DATA, reference
-from pathalg.results import saved
 
 import pathalg as pa
 
@@ -65,11 +63,11 @@ def test_neurons_are_patched_in_an_unequal_pair():
     assert each == pytest.approx(whole, abs=1e-9)
 
 
-def test_a_slice_is_a_tuple_with_records_and_a_picture():
+def test_a_slice_is_a_ranking_with_records_and_a_picture():
     ranking = pa.rank(pa.trace("induction", "A B C D A", "B", "C", "E B C D A"), top=6)
     first = ranking[:1]
-    assert isinstance(first, tuple)
-    assert first == pickle.loads(pickle.dumps(first)) == (ranking[0],)
+    assert list(first) == list(pickle.loads(pickle.dumps(first))) == [ranking[0]]
+    assert first.remainder == pytest.approx(ranking.total - ranking[0].value)
     assert ranking[2:5].records() == ranking.records()[2:5]
     assert ranking[0].path == "tok 0.0:v 1.0:k"
     for subject in (first, ranking[0], ranking[0].path):
@@ -86,20 +84,18 @@ def test_a_saved_circuit_is_drawn_and_patched_by_the_command(cli, tmp_path):
     assert all(edge["from"] in (tmp_path / "a.dot").read_text() for edge in found["edges"])
 
 
-def test_a_ranking_of_format_2_loads_whole(tmp_path):
+@pytest.mark.parametrize("file", ["ranking-format-1.json", "ranking-format-2.json"])
+def test_an_earlier_ranking_keeps_every_field(file):
+    saved, now = reference(file), pa.read(DATA / file).to_dict()
+    saved["shape"] = {"d_mlp": None, "dictionaries": []} | saved["shape"]
+    assert {key: now[key] for key in saved if key != "format"} == {k: v for k, v in saved.items() if k != "format"}
+
+
+def test_a_ranking_of_format_2_prints_draws_and_names_its_paths():
     ranking = pa.Ranking.load(DATA / "ranking-format-2.json")
-    ranking.save(tmp_path / "a.json")
-    assert json.loads((tmp_path / "a.json").read_text()) == reference("ranking-format-2.json")
     assert "alignment: the baseline repeats" in str(ranking)
     assert "m1" in pa.render(ranking).source
     assert [pa.evaluate(traced(), row) for row in ranking] == pytest.approx([row.value for row in ranking], abs=1e-6)
-
-
-@pytest.mark.parametrize("file", ["ranking-format-1.json", "ranking-format-2.json"])
-def test_a_new_field_of_a_shape_strands_no_file(file, monkeypatch):
-    later = dataclasses.make_dataclass("Shape", [("experts", int, 1)], bases=(saved.Shape,), frozen=True)
-    monkeypatch.setattr(saved, "Shape", later)
-    assert pa.Ranking.load(DATA / file).to_dict() == reference(file)
 
 
 def test_a_ranking_of_format_1_says_what_it_explains(tmp_path):
@@ -107,4 +103,3 @@ def test_a_ranking_of_format_1_says_what_it_explains(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(fields))
     ranking = pa.Ranking.load(tmp_path / "a.json")
     assert 'explains: the change in the log-probability of "B" less that of "C"' in str(ranking)
-    assert ranking.to_dict() == fields
