@@ -153,7 +153,8 @@ class Ranking(RunResult):
 
     @cached_property
     def rows(self) -> tuple[Ranked, ...]:
-        rows = tuple(Ranked(**record | {"path": parse_path(record["path"], self.graph)}) for record in self.paths)
+        parsed: list[Record] = [record | {"path": parse_path(record["path"], self.graph)} for record in self.paths]
+        rows = tuple(Ranked(**record) for record in parsed)
         if len({row.path.positions is None for row in rows}) > 1:
             raise PathalgError("only some of its paths have positions")
         return rows

@@ -52,13 +52,13 @@ class Circuit(Summarised, PathSet):
         edge_table: EdgeTable,
         scores: Tensor,
         mask: Tensor,
-        listed: Sequence[Path] = (),
+        chosen_paths: Sequence[Path] = (),
         refined: bool = False,
     ) -> None:
         super().__init__(paths.graph, paths.automaton, paths.pattern)
         self.run, self.edge_table, self.scores = run, edge_table, scores  # the scores are of all the run's edges
         self.mask = mask  # the edges that its paths cross
-        self.listed = tuple(listed)  # the paths, if they were chosen one by one and not by their edges
+        self.chosen_paths = tuple(chosen_paths)  # if they were chosen one by one, and not by their edges
         self.rejected: float | None = None  # where plain and refined scores were both tried, the loser's faithfulness
         self._refined = refined
 
@@ -104,7 +104,7 @@ class Circuit(Summarised, PathSet):
             refined=self.refined,
             rejected=self.rejected,
             edges=self.edges,
-            paths=[str(path) for path in self.listed],
+            paths=[str(path) for path in self.chosen_paths],
             extras=sorted(self.graph.extras, key=str),
             model_shape=self.graph.shape,
         )
@@ -191,7 +191,7 @@ class Circuit(Summarised, PathSet):
                 f"{senders[i]}->{readers[j]}": {"score": score, "in_graph": inside}
                 for (i, j), score, inside in zip(*(column.tolist() for column in found), strict=True)
             },
-            OWN_KEY: self.to_dict() | own_field(self._sign, self.listed)[OWN_KEY],
+            OWN_KEY: self.to_dict() | own_field(self._sign, self.chosen_paths)[OWN_KEY],
         }
 
     def _tested(self, run: Run | None) -> Run:

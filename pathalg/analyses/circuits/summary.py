@@ -160,9 +160,10 @@ def read_graph(file: File, content: Record) -> Result:
     were saved with it no longer hold, and are left out."""
     own, saved = content.get(OWN_KEY), None
     if isinstance(own, dict) and "kind" in own:
-        saved = opened(file, own)
-        if not isinstance(saved, CircuitSummary):
+        result = opened(file, own)
+        if not isinstance(result, CircuitSummary):
             raise PathalgError(f"in {file}, the field '{OWN_KEY}' is damaged: save the circuit again")
+        saved = result
     found = read_circuit(file, saved.model_shape if saved else None)
     edges: list[Record] = [
         dict(zip(("from", "to", "port", "score"), (str(sender), *ends(reader), score), strict=True))

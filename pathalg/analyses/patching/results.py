@@ -202,8 +202,9 @@ class Sweep(Patching):
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         figures: Record = {name: float(column.mean()) for name, column in columns.items()}
         settings = {field.name: getattr(self, field.name) for field in fields(Patching)}
+        settings["pattern"] = patched.pattern
         return Patch(
-            **settings | figures | {"pattern": patched.pattern},
+            **settings | figures,
             standard_error=standard_error(columns["effect"]),
             contrast=None,
             through=patched.through,
