@@ -103,7 +103,6 @@ def test_the_baseline_is_what_random_weights_score():
     assert sum(pair["score"] for pair in result.pairs) / len(result.pairs) == pytest.approx(result.baseline, rel=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 def test_rotating_the_stream_changes_nothing():
     state, config = tiny.lens(normalization_type="RMSPre")
     turn = torch.linalg.qr(torch.randn(12, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).Q

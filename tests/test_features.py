@@ -14,8 +14,8 @@ from split_oracle import Sae, SplitOracle
 
 import pathalg as pa
 
-# Random dictionaries rebuild nothing, and the paths of a random model cancel.
-pytestmark = pytest.mark.filterwarnings("ignore:.*(reconstruction error|cancel heavily|name the versus)")
+# Random dictionaries rebuild nothing.
+pytestmark = pytest.mark.filterwarnings("ignore:.*reconstruction error")
 
 IDS, OTHER, SHORT = [5, 9, 3, 7], [5, 2, 3, 8], [5, 2, 7]
 ROWS = [(IDS, OTHER), ([4, 6, 1, 2], [4, 6, 7, 2]), ([8, 8, 3, 1], [9, 8, 3, 1])]

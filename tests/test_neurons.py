@@ -13,8 +13,6 @@ from split_oracle import SplitOracle
 
 import pathalg as pa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|name the versus)")
-
 IDS, OTHER, SHORT = [5, 9, 3, 7], [5, 2, 3, 8], [5, 2, 7]
 ROWS = [(IDS, OTHER), ([4, 6, 1, 2], [4, 6, 7, 2]), ([8, 8, 3, 1], [9, 8, 3, 1])]
 FAMILIES = [name for name in tiny.CONFIGS if "/" not in name]

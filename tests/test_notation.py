@@ -129,7 +129,6 @@ def test_a_recorded_mlp_stands_for_every_gate_path_that_leads_into_it():
     assert pa.expand("2x2+mlp", path, rule="gate").count() == 3 * 2 * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize("positions", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "qwen3/narrow"])
 def test_a_frozen_path_has_the_same_value_under_gate(name, positions):

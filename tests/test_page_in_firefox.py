@@ -16,10 +16,7 @@ from test_page import BASELINE, MODEL, PROMPT, pair, shown, usual_page
 
 import pathalg as pa
 
-pytestmark = [
-    pytest.mark.xdist_group("page"),
-    pytest.mark.filterwarnings("ignore:the listed paths cancel heavily"),
-]
+pytestmark = pytest.mark.xdist_group("page")
 
 
 @pytest.fixture(scope="module")

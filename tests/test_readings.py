@@ -10,7 +10,7 @@ from dictionary_files import write_sae
 
 import pathalg as pa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|is several tokens)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is several tokens")
 IDS, OTHER = [5, 9, 3, 7, 2], [5, 8, 1, 6, 7, 11, 2]
 
 
@@ -65,7 +65,6 @@ def test_decoding_gives_the_answers_own_logits_where_all_rows_share_them():
     assert pa.decode(pa.trace(tiny.model("gpt2"), [IDS, IDS], [3, 4])).answers == []
 
 
-@pytest.mark.filterwarnings("ignore:.*unequal numbers of logits")
 def test_a_longer_versus_does_not_move_the_last_position_off_the_prompt():
     run = pa.trace("two-layer", "She saw the", " same", " zxq")
     assert "The prompt ends at 3." in str(run)

@@ -139,7 +139,7 @@ def test_a_deep_split_model_is_written_once_for_every_layer(tmp_path):
     assert r"\prod_{L=11}^{0} [(\mathrm{Id} + M^{L.0\text{-}6399})" in paths.latex()
 
 
-@pytest.mark.filterwarnings("ignore:.*(reconstruction error|cancel heavily)")
+@pytest.mark.filterwarnings("ignore:.*reconstruction error")
 @pytest.mark.parametrize("positions", [False, True])
 def test_units_are_drawn_inside_their_layer(model, positions):
     run = pa.trace(model, [5, 9, 3], 3, 4, [5, 2, 8])
@@ -152,7 +152,6 @@ def test_units_are_drawn_inside_their_layer(model, positions):
     assert all(sum(overlap(boxes[unit], frame) for frame in frames) == 1 for unit in units)
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 def test_a_group_may_name_ranges_of_neurons_and_whole_layers(model):
     def colours(names):
         source = pa.render(ranking, names=names).source
@@ -164,7 +163,6 @@ def test_a_group_may_name_ranges_of_neurons_and_whole_layers(model):
     assert colours({"a": "m0"}) == colours({"a": "m0._"}) == set(NEURONS[:6])
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 def test_a_caption_tells_the_whole_change_from_a_sets_sum():
     ids, other = [5, 9, 3], [5, 2, 8]
     change = (tiny.logits("gpt2", ids) - tiny.logits("gpt2", other))[-1]
