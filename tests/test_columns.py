@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from conftest import DATA
 
 import pathalg as pa
 from pathalg.questions.tables import given_rows
@@ -72,9 +73,9 @@ def test_chats_and_masks_are_passed_on():
     assert cells([{"prompt": "p", "mask": [0, 1], "attention_mask": [1]}]) == [{"prompt": "p"}]
 
 
-def test_a_flag_replaces_a_column_of_ours_with_a_warning():
-    with pytest.warns(pa.PathalgWarning, match="in place of data's column 'correct'"):
-        run = pa.trace("induction", data=[{"prompt": "A B", "correct": "C"}], target="D")
+def test_a_flag_replaces_a_column_of_ours():
+    run = pa.trace("induction", data=[{"prompt": "A B", "correct": "C"}], target="D")
+    assert "columns not read: correct" in str(run)
     assert run.output == pa.trace("induction", "A B", "D").output
 
 
@@ -115,15 +116,19 @@ def test_an_attention_mask_removes_the_padding(left, right, position):
     padded = {"input_ids": [1, 2, 3], "baseline_ids": [1, 4, 3], "attention_mask": [1, 1, 1]}
     padded = {name: [[0] * left + row + [0] * right] for name, row in padded.items()}
     run = pa.trace(tiny.model("gpt2"), data=padded, target=5, position=position and position + left)
-    change = (tiny.logits("gpt2", [1, 2, 3]) - tiny.logits("gpt2", [1, 4, 3]))[position or -1, 5]
+    change = tiny.logits("gpt2", [1, 2, 3]).log_softmax(-1) - tiny.logits("gpt2", [1, 4, 3]).log_softmax(-1)
+    change = change[position or -1, 5]
     assert run.output == pytest.approx(float(change), abs=1e-4)
 
 
-def test_padding_with_no_mask_gets_a_warning():
-    start = pa.load("two-layer").bos()
-    for ids in ([start, 40, 41, start, start], [start, start, 40, 41], [40, 41, 0, 0, 0]):
-        with pytest.warns(pa.PathalgWarning, match="attention_mask"):
-            pa.trace("two-layer", data=[{"ids": ids}])
+@pytest.mark.parametrize("ids", [[0, 40, 41, 0], [0, 40, 41, 0, 0], [0, 0, 40, 41]])
+def test_padding_with_no_mask_is_refused_among_rows(ids):
+    for row in ({"ids": ids}, {"ids": [0, *range(40, 39 + len(ids))], "baseline_ids": ids}):
+        with pytest.raises(pa.PathalgError, match=r"row 1: .*attention_mask"):
+            pa.trace("two-layer", data=[row])
+    with pytest.warns(pa.PathalgWarning, match="attention_mask"):
+        typed = pa.trace("two-layer", ids=ids)
+    assert pa.trace("two-layer", data=[{"ids": ids, "attention_mask": [1] * len(ids)}]).output == typed.output
 
 
 def test_ids_written_as_text_are_read_as_ids():
@@ -173,3 +178,34 @@ def test_the_heading_names_the_columns_that_were_not_read(cli):
     Path("a.jsonl").write_text('{"prompt": "A", "target": "B", "id": 1}\n{"prompt": "B", "target": "C", "note": "x"}')
     assert "columns not read: id, note" in cli("sum", "induction", "--data", "a.jsonl")[1]
     assert json.loads(cli("sum", "induction", "--data", "a.jsonl", "--json")[1])["unread_columns"] == ["id", "note"]
+
+
+@pytest.mark.parametrize(
+    "names", [("counterfactual", "answer", "wrong"), ("Corrupted Prompt", "correct_answer", "incorrect_answer")]
+)
+def test_common_names_are_read(names):
+    record = dict(zip(("prompt", *names), ("p", "b", " t", " v"), strict=True))
+    assert cells([record]) == [{"prompt": "p", "baseline": "b", "target": " t", "versus": " v"}]
+
+
+def test_a_common_name_over_something_else_is_not_read():
+    (row,) = given_rows([{"prompt": "p", "target": "t", "wrong": True, "counterfactual": {"a": 1}, "answer": "u"}])
+    assert (row.cells, row.unread) == ({"prompt": "p", "target": "t"}, ("wrong", "counterfactual", "answer"))
+
+
+def test_a_word_under_a_common_name_must_show_its_space():
+    with pytest.raises(pa.PathalgError, match=r"no space before it: give --column 'target= \{answer}'"):
+        pa.trace("two-layer", data=[{"prompt": "It was a green", "answer": "ship"}])
+
+
+@pytest.mark.parametrize("first", ["Green", ""])
+def test_a_fault_in_the_first_rows_mask_is_refused(first):
+    with pytest.raises(pa.PathalgError, match="row 1"):
+        pa.trace("two-layer", data={"prompt": ["a green", "an old"], "mask": [first, "old"]})
+
+
+def test_a_template_in_the_shell_may_hold_a_newline(cli):
+    flags = ["--data", DATA / "prompts" / "input-output.json", "--column", r"prompt=Word: {input}\nOpposite\\n:"]
+    found = json.loads(cli("sum", "two-layer", *flags, "--json")[1])
+    assert "".join(found["tokens"]).startswith("<|bos|>Word: wet\nOpposite\\n:")
+    assert found["columns"]["target"] == " {output}"

@@ -122,7 +122,6 @@ def test_a_mask_puts_the_mean_embedding_in_place_of_its_text(bos):
     ("arguments", "says"),
     [
         (["--mask", "E"], "is not in the prompt"),
-        (["--mask", "A"], "more than once"),
         (["--mask", "B", "--baseline", "A C C A"], "give one, not both"),
         (["--chat"], "no chat template"),
         (["--measure", "prob"], "needs the contrast rule"),

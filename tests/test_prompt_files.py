@@ -1,5 +1,7 @@
+import io
 import json
 
+import openpyxl
 import pytest
 import tiny
 from hypothesis import given, settings
@@ -19,7 +21,18 @@ def separated(by):
     return CLEAN.replace('"",', "\1").replace(",", by).replace("\1", '"",')
 
 
+def workbook(**sheets):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(saved)
+    return saved.getvalue()
+
+
 FILES = {
+    "book.xlsx": workbook(notes=[["Mine"]], rows=[["A title"], [], list(ROWS[0]), *(list(r.values()) for r in ROWS)]),
     "clean.csv": CLEAN.encode(),
     "mark.csv": CLEAN.encode("utf-8-sig"),
     "wide.txt": separated("\t").encode("utf-16"),
@@ -58,6 +71,11 @@ def test_plain_lines_are_prompts(tmp_path):
     assert [row.cells for row in read_rows(tmp_path / "a.txt")] == [{"prompt": " one, two"}, {"prompt": "text"}]
 
 
+def test_a_text_file_may_have_a_header(tmp_path):
+    (tmp_path / "a.txt").write_text('prompt\n"one, ""two"""\n')
+    assert [row.cells for row in read_rows(tmp_path / "a.txt")] == [{"prompt": 'one, "two"'}]
+
+
 def test_id_columns_give_what_the_same_ids_do(tmp_path):
     (tmp_path / "a.csv").write_text(
         ',ids,baseline_ids,correct_idx,incorrect_idx\n0,"1,2","1,3",4,5.0\n1,6 7 8,6 9 8,1,2\n'
@@ -85,7 +103,15 @@ def test_id_columns_give_what_the_same_ids_do(tmp_path):
         ("a.jsonl", b'{"prompt": "A", "baseline": "B"}\n{"prompt": "A"}\n', "line 2 and the first row"),
         ("a.json", b'[{"prompt": "A", "target": 1984}]', "not text"),
         ("a.json", b"[" * 100_000, "not valid JSON"),
-        ("a.xlsx", b"PK", "save it as"),
+        ("a.csv", b"prompt,baseline,target\nA, B, C\n", "row 2 has a space after each"),
+        ("a.txt", b"sentence\tword\nA\tB\n", "no header"),
+        ("a.txt", b'{"prompt": "A"}\n', "end its name with .jsonl"),
+        ("a.xls", b"\xd0\xcf", "save it as"),
+        ("a.xlsx", b"PK", "cannot be read as a workbook"),
+        ("a.xlsx", workbook(a=[["prompt"], ["A"]], b=[["text"], ["B"]]), "sheets 'a', 'b'"),
+        ("a.xlsx", workbook(a=[["prompt", "target"], ["A", 1.5]]), "row 2: target is 1.5, not text"),
+        ("a.xlsx", workbook(a=[["prompt", "target"], ["A", "#NAME?"]]), "row 2 has nothing under target"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

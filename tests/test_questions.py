@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from conftest import hub_model
 from tiny import with_letters
 
 import pathalg as pa
@@ -36,9 +37,14 @@ def scored(name, prompt, answer, measure):
     return sum(float(logits[i - 1, ids[i]]) for i in range(1 + len(prompt), len(ids)))
 
 
-@pytest.mark.filterwarnings("ignore:.*(is several tokens|do not compare|cancel heavily)")
-@pytest.mark.parametrize("measure", ["logit", "logprob"])
-@pytest.mark.parametrize(("target", "versus"), [("de", "df"), ("de", "fgh"), ("d", "efg"), ("def", "d")])
+@pytest.mark.filterwarnings("ignore:.*cancel heavily")
+@pytest.mark.parametrize(
+    ("target", "versus", "measure"),
+    [
+        ("de", "df", "logit"),
+        *((*pair, "logprob") for pair in [("de", "df"), ("de", "fgh"), ("d", "efg"), ("def", "d")]),
+    ],
+)
 def test_every_token_of_an_answer_is_scored(target, versus, measure):
     run = pa.trace(with_letters("gemma2"), "abc", target, versus, "akc", measure=measure)
     sides = [scored("gemma2", p, target, measure) - scored("gemma2", p, versus, measure) for p in ("abc", "akc")]
@@ -70,13 +76,13 @@ def test_text_gets_exactly_one_bos(add_bos):
 def test_a_baseline_may_be_shorter_than_its_prompt():
     run = pa.trace(with_letters("gpt2"), ["ab", "abc"], "d", baseline=["ac", "ab"])
     changes = [
-        scored("gpt2", a, "d", "logit") - scored("gpt2", b, "d", "logit") for a, b in (("ab", "ac"), ("abc", "ab"))
+        scored("gpt2", a, "d", "logprob") - scored("gpt2", b, "d", "logprob") for a, b in (("ab", "ac"), ("abc", "ab"))
     ]
     assert pa.evaluate(run) == pytest.approx(sum(changes) / 2, abs=1e-4)
 
 
 def test_with_no_target_the_top_prediction_is_explained():
-    best = tiny.logits("llama", tiny.IDS)[-1].max(0)
+    best = tiny.logits("llama", tiny.IDS)[-1].log_softmax(-1).max(0)
     run = pa.trace(tiny.model("llama"), tiny.IDS)
     assert run.output == pytest.approx(float(best.values), abs=1e-4)
     assert f'"<{best.indices}>"' in str(run)
@@ -85,13 +91,12 @@ def test_with_no_target_the_top_prediction_is_explained():
 def test_the_mean_embedding_replaces_all_but_the_bos():
     table = tiny.oracle("llama").get_input_embeddings().weight
     baseline = tiny.oracle("llama")(inputs_embeds=torch.stack([table[0], table.mean(0), table.mean(0)])[None]).logits
-    run = pa.trace(with_letters("llama"), "ab", "c", baseline_embedding="mean")
+    run = pa.trace(with_letters("llama"), "ab", "c", baseline_embedding="mean", measure="logit")
     assert pa.evaluate(run) == pytest.approx(
         float(tiny.logits("llama", [0, 1, 2])[-1, 3] - baseline[0, -1, 3]), abs=1e-4
     )
 
 
-@pytest.mark.filterwarnings("ignore:the target is several tokens")
 @pytest.mark.parametrize(
     ("question", "says"),
     [
@@ -104,7 +109,7 @@ def test_the_mean_embedding_replaces_all_but_the_bos():
         ({"prompt": "ab", "target": {"a", "bc"}}, "single tokens"),
         ({"prompt": "ab", "versus": "a"}, "needs a target"),
         ({"prompt": "ab", "rule": "contrast"}, "needs a baseline"),
-        ({"prompt": "ab", "measure": "logprob"}, "contrast rule"),
+        ({"prompt": "ab", "baseline": "ba" * 50_000}, "the baseline comes to 100,001 tokens"),
         ({"prompt": "ab", "position": 3}, "no position 3"),
         ({"prompt": "ab", "dtype": "float8"}, "unknown dtype"),
         ({"prompt": "ab", "device": "abacus"}, "cannot use the device"),
@@ -116,3 +121,46 @@ def test_the_mean_embedding_replaces_all_but_the_bos():
 def test_a_bad_question_is_refused(question, says):
     with pytest.raises(pa.PathalgError, match=says):
         pa.trace(with_letters("gpt2"), **question)
+
+
+def blanks(run):
+    """The baseline as text, with _ for each token that is the mean embedding."""
+    return "".join("_" if token == "<mean>" else token for token in pa.rank(run, top=1).to_dict()["baseline_tokens"])
+
+
+@pytest.mark.parametrize(
+    ("mask", "left"),
+    [
+        ("he", "<|bos|>Then_ saw the ship, and_ saw the"),
+        (" saw the", "<|bos|>Then he__ ship, and he__"),
+        ("ship,", "<|bos|>Then he saw the__ and he saw the"),
+    ],
+)
+def test_a_mask_blanks_every_occurrence_of_its_words(mask, left):
+    assert blanks(pa.trace("two-layer", "Then he saw the ship, and he saw the", " ship", mask=mask)) == left
+
+
+def test_a_mask_does_not_blank_a_longer_word():
+    with pytest.raises(pa.PathalgError, match="only a part of a longer word"):
+        pa.trace("two-layer", "She saw the", mask="he")
+
+
+@pytest.mark.xdist_group("hub")
+def test_a_chats_template_is_never_blanked():
+    model = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chat = [{"role": "user", "content": "Are you an assistant"}, {"role": "assistant", "content": "I am an"}]
+    whole = "".join(pa.trace(model, chat).tokens)
+    assert blanks(pa.trace(model, chat, mask="assistant")) == whole.replace("an assistant", "an_")
+    blanked = whole.replace("Are you an assistant", "____")
+    assert blanks(pa.trace(model, chat, baseline_embedding="mean")) == blanked.replace("I am an", "___")
+    assert blanks(pa.trace(model, chat[0]["content"], chat=True, baseline_embedding="mean")) == blanked[:-7]
+    with pytest.raises(pa.PathalgError, match="not in the prompt"):
+        pa.trace(model, chat, mask="helpful")
+
+
+def test_a_space_at_the_end_of_a_prompt_moves_to_its_answers():
+    prompt, baseline = "She saw the green ship. It was a green", "She saw the small ship. It was a green"
+    right = pa.trace("two-layer", prompt, " ship", {" house", " room"}, baseline)
+    assert str(pa.trace("two-layer", prompt + " ", "ship", {"house", "room"}, baseline + " ")) == str(right)
+    harness = pa.trace("two-layer", data=[{"context": prompt + " ", "continuation": "ship"}])
+    assert harness.output == pa.trace("two-layer", prompt, " ship").output

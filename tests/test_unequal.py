@@ -248,13 +248,13 @@ def test_the_command_names_positions(cli, tmp_path):
     assert (status, "tok@changed 0.0:v@after 1.0:k@-1" in text) == (0, True)
 
 
-def test_a_position_counts_slots_and_says_so_where_that_matters():
+def test_a_position_that_could_be_a_slot_or_a_token_is_refused():
     prompt, other = pair("deletion")
-    with pytest.warns(pa.PathalgWarning, match='counts the slots.*own token 1, "<7>"'):
-        run = pa.trace(tiny.model("gpt2"), prompt, 3, 4, other, position=3)
+    with pytest.raises(pa.PathalgError, match=r'ambiguous.*own token 1, "<7>"'):
+        pa.trace(tiny.model("gpt2"), prompt, 3, 4, other, position=3)
+    run = pa.trace(tiny.model("gpt2"), prompt, 3, 4, other, position=-2)
     clean, baseline = differences("gpt2", [prompt[:2], other[:4]])
     assert pa.evaluate(run) == pytest.approx(float(clean - baseline), abs=1e-4)
-    assert pa.trace(tiny.model("gpt2"), prompt, 3, 4, other, position=-2).output == run.output
 
 
 def test_a_pair_with_almost_nothing_in_common_is_warned_of():

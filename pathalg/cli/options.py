@@ -20,6 +20,7 @@ from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.questions.tables.cells import parse_ids
+from pathalg.questions.tables.sources import unescaped
 from pathalg.rendering.views import chosen_view
 
 if TYPE_CHECKING:
@@ -154,7 +155,7 @@ class QuestionOptions(PromptOptions):
     data: Annotated[
         str | None,
         option(
-            "FILE", "Average over the rows of prompt, baseline, target and versus in a CSV, TSV, JSON(L) or txt file."
+            "FILE", "Average over the rows of a CSV, TSV, xlsx, Parquet, JSON(L) or txt file of prompts and answers."
         ),
     ] = None
     column: Annotated[
@@ -207,7 +208,7 @@ class QuestionOptions(PromptOptions):
                 raise PathalgError(
                     f"--column is {brief(text)}: write NAME=SOURCE once for each name, as in target=answer"
                 )
-            sources[name.strip()] = source
+            sources[name.strip()] = unescaped(source)
         return sources
 
 

@@ -23,9 +23,10 @@ from pathalg.model.examples import Example, Prediction, Row, Tokens
 from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
 from pathalg.progress import counter, track
-from pathalg.questions.arguments import asked_rows, columns_read
+from pathalg.questions.arguments import asked_rows, columns_read, one_of
 from pathalg.questions.question import Question, RowQuestion
-from pathalg.questions.reader import Reader, Tokenised, one_of, rows_of
+from pathalg.questions.reader import Reader
+from pathalg.questions.sequences import Tokenised, rows_of
 from pathalg.questions.tables import unread_columns
 from pathalg.questions.tables.cells import plain
 from pathalg.text import as_typed, number
@@ -75,8 +76,8 @@ def trace(
         versus: A rival answer, whose score is subtracted from the target's.
         baseline: A second input, of any length, in which the behaviour is absent. Paths then add up to the change from
             it to the prompt. With one prompt, a list of baselines makes a row for each.
-        data: Rows of prompts, baselines and answers: a CSV, TSV, JSON, JSON Lines or text file, a data frame, a dict of
-            columns, a list of dicts, or a Hugging Face dataset.
+        data: Rows of prompts, baselines and answers: a CSV, TSV, Excel, Parquet, JSON, JSON Lines or text file, a data
+            frame, a dict of columns, a list of dicts, or a Hugging Face dataset.
         columns: Where `data` keeps each part of the question, such as {"target": "answer"} or {"target": "
             {meta.answer}"}.
         ids: The prompt as token ids, which are taken as given.
@@ -84,14 +85,15 @@ def trace(
         target_id: The target as a token id, or a set of them.
         versus_id: The versus as a token id, or a set of them.
         position: The position whose prediction is explained. Later tokens are dropped. The default is the last.
-        mask: Text that occurs once in the prompt. The baseline is the prompt with the mean embedding in its place.
+        mask: Words of the prompt. The baseline is the prompt with the mean embedding wherever they occur.
         chat: Whether to send the prompt and baseline as a user's message, through the model's chat template.
         rule: How the run is made linear: "frozen", "gate" or "contrast". The default is "contrast" with a baseline, and
             otherwise "frozen".
         measure: What paths add up to: "logprob", "prob", "logit", "centred", or a differentiable `function(logits,
             row)` of a tensor [d_vocab] and a dict of the row's cells. The default is "logprob", or "logit" if every row
             has a target and a versus that are each one token or a set.
-        baseline_embedding: "mean" makes the baseline the mean embedding in place of every token after the start token.
+        baseline_embedding: "mean" makes the baseline the mean embedding in place of every token after the start token,
+            or in a chat, of the messages' own text.
         bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
         dtype: The precision of this run, in place of the model's.
         device: The torch device of this run, in place of the model's.

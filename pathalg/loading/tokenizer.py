@@ -37,7 +37,7 @@ class Tokenizer:
         source: Source | None = None,
         original: Any = None,
     ) -> None:
-        self.backend, self._special_tokens, self.source, self._original = backend, special_tokens, source, original
+        self.backend, self.special_tokens, self.source, self._original = backend, special_tokens, source, original
         backend.no_padding()
         backend.no_truncation()
         named, self.eos = self._id("bos_token"), self._id("eos_token")
@@ -53,7 +53,7 @@ class Tokenizer:
         if self._original is None and self.source is not None:
             from transformers import PreTrainedTokenizerFast  # which is quicker to import than AutoTokenizer
 
-            self._original = _from_pretrained(PreTrainedTokenizerFast, self.source, **self._special_tokens)
+            self._original = _from_pretrained(PreTrainedTokenizerFast, self.source, **self.special_tokens)
         return self._original
 
     def encode(self, text: str) -> list[int]:
@@ -85,7 +85,7 @@ class Tokenizer:
             raise PathalgError(f"the tokenizer cannot read {brief(text)}: {repair}") from None
 
     def _id(self, role: str) -> int | None:
-        text = self._special_tokens.get(role)
+        text = self.special_tokens.get(role)
         return None if text is None else self.backend.token_to_id(text)
 
     def continuation(self, text: str) -> list[int]:

@@ -1,12 +1,34 @@
 """The arguments of a question -> its rows, before they are tokenised."""
 
+from collections.abc import Set
 from typing import Any
 
-from pathalg.errors import PathalgError
+from pathalg.errors import PathalgError, brief
 from pathalg.questions.tables import MAX_ROWS, RawRow, given_rows
-from pathalg.questions.tables.cells import is_chat, is_id
+from pathalg.questions.tables.cells import is_chat, is_id, parse_ids, plain
 
 GIVEN = "(given apart)"  # stands for the source of a cell that a flag or an argument fills
+
+
+def one_of(name: str, value: Any, other_name: str, other: Any) -> Any:
+    """A part of the question, which may be given as text or as ids."""
+    if value is not None and other is not None:
+        raise PathalgError(f"give the {name} as text or as {other_name}, not both")
+    return plain(value) if other is None else _as_ids(other_name, plain(other))
+
+
+def _as_ids(name: str, given: Any) -> Any:
+    """Ids may be written as they are on the command line. Text among them would otherwise be tokenised."""
+    if isinstance(given, str):
+        ids = parse_ids(given, name)
+        return ids if name.endswith("ids") else dict.fromkeys(ids).keys()  # a set that keeps its order
+    if _holds_text(given):
+        raise PathalgError(f"{name} is {brief(given)}: give whole numbers, without quotes")
+    return given
+
+
+def _holds_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list | Set) and any(map(_holds_text, value)))
 
 
 def asked_rows(

@@ -1,64 +1,22 @@
-"""Rows of text or ids -> the sequences to run, and what to read from them."""
+"""A row of text or ids -> its token ids, for one model."""
 
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 from pathalg.arguments import optional_flag
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.files import PathLike, protect, read_text
 from pathalg.loading.model import Model
-from pathalg.model.examples import MEAN_TOKEN, Example, Prediction, Respelling, Row, Tokens
+from pathalg.model.examples import MEAN_TOKEN, Respelling, Tokens
 from pathalg.questions.alignment import aligned, little_in_common
+from pathalg.questions.arguments import one_of
+from pathalg.questions.masks import blanked, message_spans, occurrences
+from pathalg.questions.sequences import Answer, Tokenised
+from pathalg.questions.spacing import answers_after, joins_space, with_space
 from pathalg.questions.tables import RawRow
-from pathalg.questions.tables.cells import is_chat, is_id, parse_ids, plain
+from pathalg.questions.tables.cells import is_chat, is_id, plain
 from pathalg.questions.tables.padding import padding_in, unpadded
 from pathalg.text import quoted
-
-Answer = tuple[tuple[int, ...], ...]  # for each position in turn, the tokens that count there
-
-
-@dataclass(frozen=True)
-class Tokenised:
-    prompt: Tokens
-    baseline: Tokens | None
-    target: Answer  # empty until the top prediction is known
-    versus: Answer
-    asked: RawRow
-    respellings: tuple[Respelling, ...]
-
-    def fed(self, scored: bool) -> dict[tuple[int, ...], list[Prediction]]:
-        """An answer of several tokens is fed in after the prompt, if it is `scored`. Two answers share a sequence
-        if they can."""
-        answers = [
-            (answer if scored else answer[:1], sign) for answer, sign in ((self.target, 1), (self.versus, -1)) if answer
-        ]
-        earlier = [tuple(tokens[0] for tokens in answer[:-1]) for answer, _ in answers]
-        sequences: dict[tuple[int, ...], list[Prediction]] = {}
-        for (answer, sign), own in zip(answers, earlier, strict=True):
-            longest = max((other for other in earlier if other[: len(own)] == own), key=len)
-            made = (Prediction(len(self.prompt) - 1 + i, tokens, sign) for i, tokens in enumerate(answer))
-            sequences.setdefault(longest, []).extend(made)
-        return sequences
-
-
-def rows_of(tokenised: Sequence[Tokenised], scored: bool) -> list[Row]:
-    """All rows end equally far past their prompts: at the last token that every row feeds in with its target."""
-    sequences = [row.fed(scored) for row in tokenised]
-    shared = min(len(row.target) - 1 for row in tokenised) if scored else 0
-    rows = []
-    for row, fed in zip(tokenised, sequences, strict=True):
-        examples = tuple(
-            Example(
-                row.prompt.followed_by(ids),
-                row.baseline and row.baseline.followed_by(ids),
-                tuple(made),
-                len(row.prompt) + shared,
-            )
-            for ids, made in fed.items()
-        )
-        rows.append(Row(examples, row.asked.cells | row.asked.record, row.respellings))
-    return rows
 
 
 class Reader:
@@ -78,104 +36,132 @@ class Reader:
             raise PathalgError(f"{self.where}{error}") from None
 
     def _read(self, asked: RawRow) -> Tokenised:
-        cells, self.respellings = unpadded(asked.cells) if "attention_mask" in asked.cells else asked.cells, []
-        ids = self.prompt(cells["prompt"], "prompt")
-        prompt, baseline = Tokens.plain(ids), None
-        if (other := self._baseline(cells, ids)) is not None:
-            prompt, baseline = aligned(ids, other)
-            if little_in_common(prompt, baseline):
-                self._warn(
-                    "unlike",
-                    "the prompt and the baseline differ in length and have almost no tokens in common, so their "
-                    "alignment is arbitrary: use a baseline that changes only what matters",
-                )
-        position = cells.get("position", -1)
-        if not is_id(position) or not -len(prompt) <= position < len(prompt):
-            raise PathalgError(f"no position {brief(position)}: give a whole number from 0 to {len(prompt) - 1}")
-        end = position % len(prompt) + 1
-        own, token = prompt.positions[end - 1], prompt.ids[end - 1]
-        if own != (position + len(ids) if position < 0 else position):
-            self._warn(
-                "slots",
-                f"the position {position} counts the slots of an unequal pair, in which the prompt repeats a token, so "
-                f"it reads after the prompt's own token {own}, {self.spell([token], '')}: if another was meant, "
-                "cut the prompt and the baseline there",
-            )
+        self.respellings = []
+        cells = unpadded(asked.cells) if "attention_mask" in asked.cells else asked.cells
+        texts, answers = self._texts_and_answers(asked)
+        ids = self._ids(cells["prompt"], texts["prompt"], "prompt")
+        prompt, baseline = self._in_slots(ids, self._baseline(cells, texts, ids))
+        end = self._end(cells.get("position", -1), prompt)
         prompt, baseline = prompt.cut(end), baseline and baseline.cut(end)
-        if "attention_mask" not in cells and not isinstance(cells["prompt"], str) and not is_chat(cells["prompt"]):
-            self.check_padding(ids[: prompt.positions[-1] + 1])
-        target, versus = (self.answer(cells[name], name) if name in cells else () for name in ("target", "versus"))
+        for name, run in (("prompt", prompt), ("baseline", baseline)):
+            if run and name in texts and texts[name] is None and "attention_mask" not in cells:
+                self._check_padding(run.own_ids)
+        target, versus = (self.answer(answers[name], name) if name in answers else () for name in ("target", "versus"))
         if versus and not target:
             raise PathalgError("a versus needs a target to be compared with: give one (--target)")
         if versus and versus == target:
-            self._warn("same", "the target and the versus are the same, so everything is 0")
+            self._warn("same", "the target and the versus are the same, so this row's values are all 0")
         if baseline == prompt:
             self._warn("equal", "the prompt and the baseline are the same up to the position that is read")
         longer = max(run.positions[-1] for run in (prompt, baseline or prompt))
         self.check_length(longer + max(len(target), len(versus), 1))
         return Tokenised(prompt, baseline, target, versus, asked, tuple(self.respellings))
 
-    def _baseline(self, cells: dict[str, Any], ids: tuple[int, ...]) -> tuple[int, ...] | None:
-        if "baseline" in cells:
-            return self.prompt(cells["baseline"], "baseline")
-        if "mask" in cells:
-            return self._masked(cells["prompt"], cells["mask"], ids)
-        if not self.mean_baseline:
-            return None
-        kept = int(ids[0] == self.model.bos())
-        return ids[:kept] + (MEAN_TOKEN,) * (len(ids) - kept)
+    def _texts_and_answers(self, asked: RawRow) -> tuple[dict[str, str | None], dict[str, Any]]:
+        """A space at the end of the prompt moves to the answers, if that is where the tokenizer would put it."""
+        texts: dict[str, str | None] = {
+            name: self._text(asked.cells[name]) for name in ("prompt", "baseline") if name in asked.cells
+        }
+        text, messages = texts["prompt"], self._messages(asked.cells["prompt"])
+        answers = answers_after(text, messages is not None and messages[-1]["role"] != "assistant", asked)
+        reads_the_end = asked.cells.get("position", -1) == -1
+        if text and reads_the_end and joins_space(text, answers.values(), self.model.need_tokenizer().encode):
+            texts = {name: text and text.removesuffix(" ") for name, text in texts.items()}
+            answers = {name: with_space(answer) for name, answer in answers.items()}
+        return texts, answers
 
-    def _masked(self, prompt: Any, mask: Any, ids: tuple[int, ...]) -> tuple[int, ...]:
-        """The prompt, with the mean embedding in place of every token that holds some of the text."""
-        text = self._text(prompt)
-        if text is None or not isinstance(mask, str) or not mask:
+    def _baseline(
+        self, cells: dict[str, Any], texts: dict[str, str | None], ids: tuple[int, ...]
+    ) -> tuple[int, ...] | None:
+        if "baseline" in cells:
+            return self._ids(cells["baseline"], texts["baseline"], "baseline")
+        if "mask" not in cells and not self.mean_baseline:
+            return None
+        text, messages, mask = texts["prompt"], self._messages(cells["prompt"]), cells.get("mask")
+        if mask is None and messages is None:
+            kept = int(ids[0] == self.model.bos())
+            return ids[:kept] + (MEAN_TOKEN,) * (len(ids) - kept)
+        if text is None or not (mask is None or (isinstance(mask, str) and mask)):
             raise PathalgError(f"the mask is {brief(mask)}: give some of the text of a prompt that is not ids")
-        start = text.find(mask)
-        if start < 0:
-            raise PathalgError(f"the text to mask, {quoted(mask)}, is not in the prompt: copy it from there")
-        if text.find(mask, start + 1) >= 0:
-            raise PathalgError(
-                f"the text to mask, {quoted(mask)}, is in the prompt more than once: add a word beside it, so that it "
-                "occurs just once, or give a baseline"
+        tokens = self.model.need_tokenizer().spans(text)
+        own_text = [(0, len(text))] if messages is None else message_spans(messages, self._rendered)
+        return blanked(ids, tokens, own_text if mask is None else occurrences(mask, text, own_text, tokens))
+
+    def _in_slots(self, ids: tuple[int, ...], other: tuple[int, ...] | None) -> tuple[Tokens, Tokens | None]:
+        if other is None:
+            return Tokens.plain(ids), None
+        if len(ids) != len(other):  # first, since aligning them takes quadratic time
+            self.check_length(len(ids))
+            self.check_length(len(other), "baseline")
+        prompt, baseline = aligned(ids, other)
+        if little_in_common(prompt, baseline):
+            self._warn(
+                "unlike",
+                "the prompt and the baseline differ in length and have almost no tokens in common, so their "
+                "alignment is arbitrary: use a baseline that changes only what matters",
             )
-        spans = self.model.need_tokenizer().spans(text)[-len(ids) :]
-        hidden = [False] * (len(ids) - len(spans)) + [low < start + len(mask) and high > start for low, high in spans]
-        if not any(hidden):
-            raise PathalgError(f"no token holds the text to mask, {quoted(mask)}: name a word")
-        return tuple(MEAN_TOKEN if masked else token for token, masked in zip(ids, hidden, strict=True))
+        return prompt, baseline
+
+    def _end(self, position: Any, prompt: Tokens) -> int:
+        """How many slots are kept. A position must mean the same token whether it counts slots or the prompt's own."""
+        if not is_id(position) or not -len(prompt) <= position < len(prompt):
+            raise PathalgError(f"no position {brief(position)}: give a whole number from 0 to {len(prompt) - 1}")
+        own = prompt.positions[position]
+        if own != (position + prompt.positions[-1] + 1 if position < 0 else position):
+            raise PathalgError(
+                f"the position {position} is ambiguous, since the prompt is shorter than its baseline and repeats a "
+                f"token to match it: that slot holds its own token {own}, {self.spell([prompt.ids[position]], '')}. "
+                "Count from the other end, or cut the prompt and the baseline where you mean"
+            )
+        return int(position) % len(prompt) + 1
+
+    def _messages(self, given: Any) -> list[Any] | None:
+        if self.chat and isinstance(given, str):
+            return [{"role": "user", "content": given}]
+        return given if is_chat(given) else None
+
+    def _rendered(self, messages: list[Any]) -> str:
+        from pathalg.loading.chat import chat_text
+
+        return chat_text(self.model.need_tokenizer(), messages, self.model.name)
 
     def _text(self, given: Any) -> str | None:
         """What is to be tokenised, or None for ids."""
-        if not self._is_chat(given):
-            return given if isinstance(given, str) else None
-        from pathalg.loading.chat import chat_text
+        if (messages := self._messages(given)) is not None:
+            return self._rendered(messages)
+        return given if isinstance(given, str) else None
 
-        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        return chat_text(self.model.need_tokenizer(), messages, self.model.name)
-
-    def _is_chat(self, given: Any) -> bool:
-        return is_chat(given) or (self.chat and isinstance(given, str))
-
-    def check_padding(self, ids: tuple[int, ...]) -> None:
+    def _check_padding(self, ids: tuple[int, ...]) -> None:
+        """Rows are padded to make a batch, so among rows this is refused. A single prompt may be meant as typed."""
         tokenizer = self.model.any_tokenizer
-        if tokenizer is None or (padding := padding_in(ids, tokenizer.backend.get_added_tokens_decoder())) is None:
+        if tokenizer is None:
             return
-        self._warn(
-            "padding",
-            f"the ids have a run of {self.spell([padding], '')} (id {padding}) at one end, which the model reads like "
-            "any token. If it is padding, remove it, or give the data an attention_mask column",
+        added = tokenizer.backend.get_added_tokens_decoder()
+        fillers = [tokenizer.special_tokens.get(role) for role in ("pad_token", "eos_token")]
+        start = self.model.bos()
+        pads = [i for i, token in added.items() if token.content in fillers or i == start]
+        if (padding := padding_in(ids, added, pads, start)) is None:
+            return
+        message = (
+            f"the ids seem to be padded with {self.spell([padding], '')} (id {padding}), which the model reads like "
+            "any token: remove it, or give the data an attention_mask column, with 1 for each id that is to be read"
         )
+        if self.where:
+            raise PathalgError(message)
+        self._warn("padding", message)
 
-    def check_length(self, length: int) -> None:
+    def check_length(self, length: int, what: str = "prompt") -> None:
         if length > self.model.network.n_ctx:
             raise PathalgError(
-                f"the prompt comes to {length:,} tokens, and {self.model.name}'s context is "
+                f"the {what} comes to {length:,} tokens, and {self.model.name}'s context is "
                 f"{self.model.network.n_ctx:,}: shorten it"
             )
 
     def prompt(self, given: Any, what: str) -> tuple[int, ...]:
         """Text gets at most one start token. A chat has those of its template, and ids are taken as given."""
-        text = self._text(given)
+        return self._ids(given, self._text(given), what)
+
+    def _ids(self, given: Any, text: str | None, what: str) -> tuple[int, ...]:
         if self.chat and text is None:
             raise PathalgError(f"a chat is made of text, and the {what} is ids: leave out --chat")
         ids = given if text is None else self.model.need_tokenizer().encode(text)
@@ -183,7 +169,7 @@ class Reader:
             raise PathalgError(f"the {what} is {brief(given)}: give text or a list of token ids, or a file as data=")
         if not ids or given == "":
             raise PathalgError(f"the {what} is empty: give at least one token")
-        if text is None or (self._is_chat(given) and not self.bos):
+        if text is None or (self._messages(given) is not None and not self.bos):
             return self._in_vocabulary(ids)
         if text.endswith(" ") and not self.model.tokens(ids[-1:])[0].strip(" "):
             self._warn(
@@ -205,10 +191,6 @@ class Reader:
         if not sequences:
             raise PathalgError(f"the {what} is an empty set: give at least one token")
         if len(sequences) == 1:
-            if len(sequences[0]) > 1:
-                self._warn(
-                    "several", f"the {what} is several tokens, {self.spell(sequences[0], ' then ')}: all are scored"
-                )
             return tuple((token,) for token in sequences[0])
         for ids in sequences:
             if len(ids) > 1:
@@ -248,26 +230,6 @@ class Reader:
         if kind not in self.warned:
             self.warned.add(kind)
             warn(self.where + message)
-
-
-def one_of(name: str, value: Any, other_name: str, other: Any) -> Any:
-    if value is not None and other is not None:
-        raise PathalgError(f"give the {name} as text or as {other_name}, not both")
-    return plain(value) if other is None else _as_ids(other_name, plain(other))
-
-
-def _as_ids(name: str, given: Any) -> Any:
-    """Ids may be written as they are on the command line. Text among them would otherwise be tokenised."""
-    if isinstance(given, str):
-        ids = parse_ids(given, name)
-        return ids if name.endswith("ids") else dict.fromkeys(ids).keys()  # a set that keeps its order
-    if _holds_text(given):
-        raise PathalgError(f"{name} is {brief(given)}: give whole numbers, without quotes")
-    return given
-
-
-def _holds_text(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list | Set) and any(map(_holds_text, value)))
 
 
 def single_prompt(model: Model, prompt: Any, ids: Any, bos: object) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """A file or a table in memory -> the rows of a question. Cells are kept as typed, leading spaces and all.
 
-`formats` and `objects` give records, which hold a row's cells under the user's own names. `columns` decides which of
-them is the prompt, the target and so on, with the help of `layouts`. `sources` looks them up, and `cells` checks them.
+`formats`, `sheets` and `objects` give records, which hold a row's cells under the user's own names. `columns` decides
+which of them is the prompt, the target and so on, with the help of `names` and `layouts`. `sources` looks them up, and
+`cells` checks them.
 """
 
 import os
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from pathalg.errors import PathalgError
-from pathalg.files import PathLike, protect
+from pathalg.files import PathLike, protect, shown
 from pathalg.questions.tables.columns import Columns, RawRow
 from pathalg.questions.tables.formats import file_records
 from pathalg.questions.tables.objects import Records, object_records
@@ -38,7 +39,7 @@ def read_rows(
 ) -> list[RawRow]:
     protect(file)
     reader = Columns(columns, given)
-    return _rows(str(file), file_records(file, reader), reader, needs_target)
+    return _rows(shown(file), file_records(file, reader), reader, needs_target)
 
 
 def unread_columns(rows: Iterable[RawRow]) -> list[str] | None:
@@ -57,5 +58,5 @@ def _rows(name: str, records: Records, reader: Columns, needs_target: bool) -> l
     if not rows:
         raise PathalgError(f"{name} has no rows: give at least one prompt")
     if needs_target:
-        reader.warn_of_unread(name, rows[0])
+        reader.check_target(name, rows[0])
     return rows

@@ -1,6 +1,14 @@
 """The layouts of published data sets. Each is what its user would otherwise type as `--column NAME=SOURCE`."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from pathalg.questions.tables.cells import is_chat, members
+from pathalg.questions.tables.sources import folded, unwritten
+
+# Cells that no source can name, which `derived_cells` adds to a row. The heading shows these names.
+_CHAT, _BEFORE_REPLY, _REPLY = "messages[:]", "messages[:-1]", "messages[-1].content"
+_GOLD_CHOICE, _OTHER_CHOICE = "choices[gold]", "choices[1 - gold]"
 
 
 @dataclass(frozen=True)
@@ -9,6 +17,23 @@ class Layout:
 
     marks: tuple[str, ...]
     columns: dict[str, str]
+    continued: str | None = None  # the prompt, if it is another when the user has chosen the target
+
+
+def derived_cells(row: dict[str, Any]) -> dict[str, Any]:
+    """The parts of a chat, and the two answers of a row with choices."""
+    cells = {folded(name): value for name, value in row.items()}
+    derived: dict[str, Any] = {}
+    if is_chat(messages := unwritten(cells.get("messages"))):
+        derived[_CHAT] = messages
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            derived |= {_BEFORE_REPLY: messages[:-1], _REPLY: messages[-1].get("content")}
+    choices, gold = members(unwritten(cells.get("choices"))), str(cells.get("gold")).removesuffix(".0")
+    if isinstance(choices, list) and gold in map(str, range(len(choices))):
+        derived[_GOLD_CHOICE] = choices[int(gold)]
+        if len(choices) == 2:
+            derived[_OTHER_CHOICE] = choices[1 - int(gold)]
+    return derived
 
 
 LAYOUTS = (
@@ -64,7 +89,7 @@ LAYOUTS = (
     ),
     # ROME
     Layout(("subject", "attribute", "template"), {"target": " {attribute}"}),
-    # CounterFact
+    # CounterFact, as it was published and in its flattened copies
     Layout(
         ("requested_rewrite.prompt", "requested_rewrite.subject", "requested_rewrite.target_true.str"),
         {
@@ -73,6 +98,28 @@ LAYOUTS = (
             "versus": " {requested_rewrite.target_new.str}",
         },
     ),
+    *(
+        Layout(
+            (f"target_true{part}", f"{rival}{part}", *subject),
+            {
+                "prompt": "{prompt % subject}" if subject else "prompt",
+                "target": f" {{target_true{part}}}",
+                "versus": f" {{{rival}{part}}}",
+            },
+        )
+        for rival in ("target_new", "target_false")
+        for part in (".str", "")
+        for subject in (("subject",), ())
+    ),
+    # Evaluation harnesses put a space between a context and what follows it.
+    Layout(("context", "continuation"), {"prompt": "context", "target": " {continuation}"}),
+    Layout((_OTHER_CHOICE,), {"prompt": "query", "target": f" {{{_GOLD_CHOICE}}}", "versus": f" {{{_OTHER_CHOICE}}}"}),
+    Layout(("choices", "gold"), {"prompt": "query", "target": f" {{{_GOLD_CHOICE}}}"}),
+    # Word pairs, whose prompt is a template of the user's
+    Layout(("input", "output"), {"target": " {output}"}),
+    # Chats
+    Layout((_REPLY,), {"prompt": _BEFORE_REPLY, "target": _REPLY}, continued=_CHAT),
+    Layout((_CHAT,), {"prompt": _CHAT}),
     # transformers
     Layout(("input_ids",), {"ids": "input_ids"}),
 )

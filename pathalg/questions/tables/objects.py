@@ -54,6 +54,8 @@ def _rows_of_mapping(name: str, content: dict[str, Any], columns: Columns) -> li
     tables = [key for key, cells in lists.items() if cells and isinstance(cells[0], Mapping)] or list(lists)
     if len(tables) == 1:
         return lists[tables[0]]
+    if len(tables) > 1 and all(lists[key] and isinstance(lists[key][0], Mapping) for key in tables):
+        raise PathalgError(f"{name} has several lists of rows, {listing(tables)}: save the one to use by itself")
     if content and all(hasattr(split, "column_names") for split in content.values()):
         raise PathalgError(f"{name} has the splits {listing(content)}: give one, as in data[{next(iter(content))!r}]")
     return [content]

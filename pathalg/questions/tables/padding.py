@@ -35,8 +35,14 @@ def unpadded(cells: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def padding_in(ids: Sequence[int], special: Collection[int]) -> int | None:
-    """The id that seems to pad a row: a special token twice at either end, or three times 0, which torch pads with."""
+def padding_in(ids: Sequence[int], special: Collection[int], pads: Collection[int], start: int | None) -> int | None:
+    """The id that seems to pad a row.
+
+    That is one of `pads` at either end, unless it is the start token at the start; any special token twice at an end;
+    or three times 0, which torch pads with.
+    """
+    if len(ids) > 1 and (ids[-1] in pads or (ids[0] in pads and ids[0] != start)):
+        return ids[-1] if ids[-1] in pads else ids[0]
     for edge in (list(ids[:3]), list(ids[:-4:-1])):
         if edge == [0, 0, 0] or (len(edge) > 1 and edge[0] == edge[1] and edge[0] in special):
             return edge[0]

@@ -36,6 +36,12 @@ def is_template(source: str) -> bool:
     return bool(_FIELD.search(source))
 
 
+def unescaped(source: str) -> str:
+    r"""A template as it is typed in a shell, where \n stands for a newline, \t for a tab and \\ for a backslash."""
+    escapes = {"n": "\n", "t": "\t", "\\": "\\"}
+    return re.sub(r"\\([nt\\])", lambda match: escapes[match[1]], source) if is_template(source) else source
+
+
 def columns_named(source: str) -> set[str]:
     """The folded names of the columns that a source may read. A column's own name may have dots in it."""
     fields = _FIELD.findall(source) or [source]
@@ -88,7 +94,7 @@ def _at(record: Mapping[str, Any], path: str) -> Any:
 
 
 def _entry(holder: Any, key: str, path: str) -> Any:
-    holder = _unwritten(holder)
+    holder = unwritten(holder)
     if isinstance(holder, Mapping):
         if (name := _name_in(holder, key)) is None:
             raise PathalgError(f"{path} has no {brief(key)}: choose from {listing(holder)}")
@@ -104,10 +110,12 @@ def _name_in(holder: Mapping[Any, Any], name: str) -> Any:
     return name if name in holder else next((key for key in holder if folded(str(key)) == folded(name)), None)
 
 
-def _unwritten(value: Any) -> Any:
+def unwritten(value: Any) -> Any:
     """A nested row that was saved as CSV has its objects and lists written out as text."""
     if not isinstance(value, str) or not value.startswith(("{", "[")):
-        return value
+        return plain(value)
+    if (listed := members(value)) is not value:  # numpy's lists have no commas, so Python would join their texts
+        return listed
     try:
         return ast.literal_eval(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
