@@ -13,7 +13,6 @@ import torch
 import pathalg as pa
 from pathalg.analyses.result import dumps
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cancel heavily")
 IDS, OTHER = [5, 9, 3, 7, 2], [5, 8, 7, 2]
 
 

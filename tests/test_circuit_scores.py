@@ -93,7 +93,6 @@ def test_faithfulness_is_that_of_the_same_paths_with_a_norm_after_the_branch(nam
     assert circuit.faithfulness() == pytest.approx(kept_share(run, circuit), abs=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize("baseline", [(5, 2, 7), (5, 7)])
 def test_a_saved_circuit_of_paths_comes_back_as_it_was(baseline, tmp_path):
     run, file = traced(baseline=baseline), tmp_path / "circuit.json"

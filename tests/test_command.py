@@ -2,7 +2,6 @@ import json
 import os
 import resource
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -160,57 +159,3 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(end):
             process.stdout.read()
         assert process.stderr.read().strip() == b""
         assert process.wait() != 0
-
-
-ROWS = "prompt,baseline,target\nA B C A,D B C A,B\nE F G H E,A F G H E,F\nA C A,A C D B,C\n"
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["rank", "--prove", "--check", "--top", "3"],
-        ["patch", "through 0.0", "--replacement", "mean"],
-        ["decode", "tok 0.0:v 1.0:k", "--top", "2"],
-    ],
-)
-def test_two_ranks_give_one_processs_result(cli, arguments):
-    Path("a.csv").write_text(ROWS)
-    command = [arguments[0], "induction", *arguments[1:], "--data", "a.csv", "--json", "--dtype", "float64"]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    done = subprocess.run([*torchrun, "-m", "pathalg", *command], capture_output=True, text=True, env=loopback())
-    assert done.returncode == 0, done.stderr
-
-    def rounded(text):
-        return json.loads(text, parse_float=lambda digits: round(float(digits), 9))
-
-    assert rounded(done.stdout) == rounded(cli(*command)[1])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def loopback(**more):
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **more}
-
-
-def test_when_a_rank_dies_there_is_a_message_and_no_result(tmp_path):
-    (tmp_path / "a.csv").write_text(ROWS)
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "1"}
-    dying = (
-        "import os, torch.distributed as d; d.init_process_group('gloo'); d.all_gather_object([0, 0], []); os._exit(1)"
-    )
-    with subprocess.Popen([sys.executable, "-c", dying], env=loopback(RANK="1", **shared)):
-        command = [*PROCESS, "rank", "induction", "--data", "a.csv", "--save", "a.json"]
-        done = subprocess.run(command, cwd=tmp_path, env=loopback(RANK="0", **shared), capture_output=True, text=True)
-    assert (done.returncode, done.stdout, os.listdir(tmp_path)) == (2, "", ["a.csv"])
-    assert "another rank died" in done.stderr

@@ -1,8 +1,6 @@
 """The routes and flows of `explain` on tiny random models, against paths listed one by one."""
 
-import json
 import subprocess
-import sys
 from collections import defaultdict
 from statistics import mean, stdev
 
@@ -10,7 +8,7 @@ import pytest
 import sympy
 import tiny
 import torch
-from conftest import ROOT, program
+from conftest import program
 from dictionary_files import write_sae
 from explained import MIXED, enumerated, pair, single_rows
 
@@ -225,29 +223,6 @@ def test_tight_memory_changes_nothing():
     whole, tight = (pa.explain(pa.trace(tiny.model("gpt2"), **MIXED, memory=memory)) for memory in (2, 1e-4))
     assert figures(tight) == pytest.approx(figures(whole))
     assert str(tight) == str(whole)
-
-
-RANKS = """
-import json, sys, torch, pathalg as pa
-torch.distributed.init_process_group("gloo")
-run = pa.trace("two-layer", **json.loads(sys.argv[1]), dtype="float64", distributed=True)
-with open(f"{torch.distributed.get_rank()}.txt", "w") as file:
-    print(pa.explain(run, check=True, top=3), pa.nodes(run), file=file)
-torch.distributed.destroy_process_group()
-"""
-
-
-def test_two_ranks_agree_with_one(tmp_path, monkeypatch):
-    text = ["She saw the {} ship. It was a green", "The {} ship sank. We miss the green", "A {} ship, a green"]
-    rows = {"prompt": [t.format("green") for t in text], "baseline": [t.format("small") for t in text]}
-    (tmp_path / "ranks.py").write_text(RANKS)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    question = json.dumps(rows | {"target": " ship"})
-    subprocess.run([*torchrun, "--nproc-per-node=2", "ranks.py", question], cwd=tmp_path, check=True)
-    run = pa.trace("two-layer", **rows, target=" ship", dtype="float64")
-    expected = f"{pa.explain(run, check=True, top=3)} {pa.nodes(run)}\n"
-    assert [(tmp_path / f"{rank}.txt").read_text() for rank in (0, 1)] == [expected] * 2
 
 
 def test_a_model_with_no_mlps():

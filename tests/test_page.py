@@ -23,10 +23,7 @@ from pathalg.rendering import style
 from pathalg.rendering.graphviz_files import NoGraphvizError
 from pathalg.text import visible
 
-pytestmark = [
-    pytest.mark.xdist_group("page"),
-    pytest.mark.filterwarnings("ignore:the listed paths cancel heavily"),
-]
+pytestmark = pytest.mark.xdist_group("page")
 
 LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
 both_widths = pytest.mark.parametrize("size", [LAPTOP, PHONE], ids=["laptop", "phone"])

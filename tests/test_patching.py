@@ -16,8 +16,8 @@ from pathalg.model.examples import Tokens
 from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import TOK, Logits, Node, Path, Step
 
-# Random patterns are often empty or zero, and the paths of a random model cancel.
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|is empty|so it is 0)")
+# Random patterns are often empty or zero.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is empty|so it is 0)")
 
 IDS, OTHER = [5, 9, 3], [5, 2, 7]
 
@@ -29,25 +29,42 @@ def unrolled(model, inside):
     embedded = transformer.embed(weights, [[Tokens.plain(tuple(IDS))], [Tokens.plain(tuple(OTHER))]], [0])
     inputs, slots = (embedded.tok + embedded.pos)[:, 0], embedded.slots
 
+    @cache
+    def leaves(sides):
+        return torch.stack([inputs[side, at] for at, side in enumerate(sides)])
+
+    @cache
+    def head_or_mlp(n, index, unit, *belows):
+        component = components[n][index]
+        read = {
+            port: component.read(x[None, None], port, slots) for port, x in zip(component.ports, belows, strict=True)
+        }
+        return component.combine(read, slots, {port: x[0, :, :0] for port, x in read.items()})[0, 0, :, unit]
+
+    @cache
+    def added(n, below, zs):
+        """`zs` is by component, position and unit."""
+        return below + sum(
+            torch.stack([component.write(torch.stack([z[at] for z in units])) for at, units in enumerate(own)])
+            for component, own in zip(components[n], zs, strict=True)
+        )
+
     def stream(n, steps, written):
+        """Every branch is walked. Equal branches give the very same tensor, which is what the caches go by."""
         if n == 0:
             paths = (Path(TOK, steps, "contrast", (at, *written)) for at in range(len(IDS)))
-            return torch.stack([inputs[int(inside(path)), at] for at, path in enumerate(paths)])
-        rows = []
-        for at in range(len(IDS)):
-            out = 0
-            for component in components[n]:
-                zs = []
-                for unit in range(len(component.members)):
-                    read = {}
-                    for port in component.ports:
-                        below = stream(n - 1, (Step(component.members[unit], port), *steps), (at, *written))
-                        read[port] = component.read(below[None, None], port, slots)
-                    shared = {port: x[0, :, :0] for port, x in read.items()}
-                    zs.append(component.combine(read, slots, shared)[0, 0, at, unit])
-                out = out + component.write(torch.stack(zs))
-            rows.append(out)
-        return stream(n - 1, steps, written) + torch.stack(rows)
+            return leaves(tuple(int(inside(path)) for path in paths))
+
+        def z(index, at, unit):
+            component = components[n][index]
+            into = (Step(component.members[unit], port) for port in component.ports)
+            return head_or_mlp(n, index, unit, *(stream(n - 1, (step, *steps), (at, *written)) for step in into))
+
+        zs = tuple(
+            tuple(tuple(z(index, at, unit) for unit in range(len(component.members))) for at in range(len(IDS)))
+            for index, component in enumerate(components[n])
+        )
+        return added(n, stream(n - 1, steps, written), zs)
 
     return transformer.logits(weights.network, stream(len(components) - 1, (), ()))[-1]
 
@@ -78,7 +95,7 @@ def test_ports_and_positions_in_a_model_with_shared_keys(pattern):
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_no_paths_give_the_clean_run_and_all_the_baseline(name):
     run = pa.trace(tiny.model(name), tiny.IDS, 3, baseline=tiny.OTHER)
-    clean, baseline = (float(tiny.logits(name, ids)[-1, 3]) for ids in (tiny.IDS, tiny.OTHER))
+    clean, baseline = (float(tiny.logits(name, ids)[-1].log_softmax(-1)[3]) for ids in (tiny.IDS, tiny.OTHER))
     assert pa.patch(run, []).patched == pytest.approx(clean, abs=1e-4)
     assert pa.patch(run, "...").patched == pytest.approx(baseline, abs=1e-4)
     assert pa.patch(run, "...", restore=True).effect == pytest.approx(clean - baseline, abs=1e-4)
@@ -113,7 +130,7 @@ def test_the_mean_is_over_baselines_of_the_same_length(memory):
     same = [[b for b in baselines if len(b) == len(prompt)] for prompt in prompts]
     patched = torch.stack([hooked(prompt, sources)[3] for prompt, sources in zip(prompts, same, strict=True)])
     effects = patched - torch.stack([tiny.logits("llama", prompt)[-1, 3] for prompt in prompts])
-    run = pa.trace(tiny.model("llama"), prompts, 3, baseline=baselines, memory=memory)
+    run = pa.trace(tiny.model("llama"), prompts, 3, baseline=baselines, measure="logit", memory=memory)
     with pytest.warns(pa.PathalgWarning, match="its own mean, as for 1 row"):
         result = pa.patch(run, "through 0.4", replacement="mean")
     assert (result.effect, result.standard_error) == pytest.approx(

@@ -264,7 +264,6 @@ def test_a_group_is_no_pattern(members):
         pa.render(next(iter(pa.expand("2x2", "0.0"))), names={"a": members})
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 def test_a_report_says_when_names_could_not_be_its_groups():
     run = pa.trace(tiny.model("gpt2"), [5, 9, 3], 3, 4, [5, 2, 8])
     said = "only label the diagram of paths. To explain by your own groups, mend this: give the group"
@@ -286,7 +285,6 @@ def test_a_maps_rows_run_from_input_to_output(rule):
     assert grid[1].tolist() == pytest.approx([pa.evaluate(run, f"through {node}") for node in ("1.0", "1.1", "m1")])
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize("everything", ["…", "_*"])
 def test_all_paths_are_no_subset_however_they_are_spelt(everything):
     run = pa.trace(tiny.model("gpt2"), [5, 9, 3], 3, 4, [5, 2, 8])
@@ -297,7 +295,6 @@ def test_all_paths_are_no_subset_however_they_are_spelt(everything):
     assert pa.render(pa.patch(run, everything, each="position")).axes[0].get_title().endswith("the residual stream")
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 def test_a_comparison_has_a_title_that_names_its_set():
     runs = (pa.trace(tiny.model("gpt2"), ids, 3) for ids in ([5, 9, 3], [5, 2, 8]))
     compared = pa.compare(*runs, "through 1.0", 2)

@@ -11,8 +11,6 @@ from conftest import DATA, reference
 
 import pathalg as pa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cancel heavily")
-
 
 @cache
 def traced():
