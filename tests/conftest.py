@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 import pathalg as pa
 from pathalg.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -57,3 +59,36 @@ def cli(capsys, monkeypatch, tmp_path):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """A Chromium tab for all of a file's tests, since opening it takes longer than most of them."""
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=program("chromium", "chromium-browser", "google-chrome"))
+        yield chromium.new_context(offline=True, permissions=["clipboard-read"]).new_page()
+
+
+@pytest.fixture
+def visit(tab, tmp_path):
+    """Open a page offline. Afterwards, it must have raised no error and asked for nothing."""
+    faults, file = [], tmp_path / "page.html"
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: message.type == "error" and faults.append(message.text),
+        "request": lambda sent: sent.url.startswith((file.as_uri(), "blob:")) or faults.append(sent.url),
+    }
+
+    def opened(text, size=LAPTOP, address=""):
+        file.write_text(text, "utf-8")
+        tab.set_viewport_size(size)
+        tab.emulate_media(media="screen")
+        tab.goto(file.as_uri() + address)
+        return tab
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield opened
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert faults == []

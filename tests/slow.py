@@ -21,6 +21,7 @@ def every_path(model, rule):
     ]
 
 
+@cache
 def _names(word, item, at):
     for name in word.split(","):
         name, _, positions = name.partition("@")

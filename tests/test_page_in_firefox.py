@@ -12,7 +12,7 @@ from marionette_driver import Wait
 from marionette_driver.keys import Keys
 from marionette_driver.marionette import Marionette
 from matplotlib.image import imread
-from test_page import BASELINE, MODEL, PROMPT, pair, shown, usual_page
+from page import BASELINE, MODEL, PROMPT, pair, shown, usual_page
 
 import pathalg as pa
 
