@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 
 import typer
@@ -13,6 +14,7 @@ import pathalg as pa
 from pathalg.analyses.attention import Attention
 from pathalg.analyses.circuits.circuit import Circuit
 from pathalg.analyses.circuits.faithfulness import Faithfulness
+from pathalg.analyses.circuits.summary import CircuitSummary
 from pathalg.analyses.comparison import Comparison
 from pathalg.analyses.composition import Composition
 from pathalg.analyses.decoding import Decoded
@@ -34,8 +36,8 @@ from pathalg.model.nodes import Path as ModelPath
 
 CLASSES = [
     *(pa.Model, pa.PathSet, ModelPath, pa.Run, Explanation, Group, Route, Nodes, Ranking, Ranked, Sum, Patch, Sweep),
-    *(Decoded, Comparison, Circuit, Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads, Composition),
-    *(Scores, Orders, Attention, Page),
+    *(Decoded, Comparison, Circuit, CircuitSummary, Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads),
+    *(Composition, Scores, Orders, Attention, Page),
 ]
 WRITTEN_BY = "<!-- Written by docs/rebuild.py. Change the {}, and run that. -->"
 
@@ -54,17 +56,23 @@ def sections(documented):
 
 
 def members(kind):
-    """Each public attribute and method of a class, with its description."""
+    """Each public attribute and method of a class, with its description, which for a field may be missing."""
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    described = sections(kind)["Attributes"]
-    names = [
-        name for name in dict.fromkeys([*described, *fields, *vars(kind), *dir(kind)]) if name in (*fields, *dir(kind))
-    ]
-    return {
-        name: described.get(name) or ("" if name in fields else sections(getattr(kind, name))["Summary"])
-        for name in names
-        if not name.startswith("_")
-    }
+    described = {name: text for base in kind.__mro__[::-1] for name, text in sections(base)["Attributes"].items()}
+    found = {name: described.get(name, "") for name in [*sections(kind)["Attributes"], *fields]}
+    for name in dict.fromkeys([*vars(kind), *dir(kind)]):
+        if name not in found and is_documented(getattr(kind, name)):
+            found[name] = sections(getattr(kind, name))["Summary"]
+    return {name: text for name, text in found.items() if not name.startswith("_")}
+
+
+def is_documented(member):
+    """A method is public if its docstring describes its parameters. The others are for the package's own use."""
+    if isinstance(member, property | cached_property):
+        return bool(member.__doc__)
+    if not (inspect.isfunction(member) or inspect.ismethod(member)) or not member.__doc__:
+        return False
+    return bool(sections(member)["Args"]) or set(inspect.signature(member).parameters) <= {"self"}
 
 
 def table(titles, rows):

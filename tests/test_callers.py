@@ -65,7 +65,9 @@ def doubles():
 
 
 def test_the_list_of_calls_is_whole(tmp_path):
-    assert {*calls(tmp_path), "expand"} == {name for name in pa.__all__ if inspect.isfunction(getattr(pa, name))}
+    assert {*calls(tmp_path), "expand", "read"} == {
+        name for name in pa.__all__ if inspect.isfunction(getattr(pa, name))
+    }
 
 
 def test_the_callers_torch_settings_change_nothing(tmp_path):

@@ -49,7 +49,9 @@ def test_ids_text_and_files_ask_the_same(cli):
     text, by_id, file = (
         json.loads(cli("rank", "induction", *q, "--json")[1]) for q in (PAIR, ids, ["--data", "a.csv"])
     )
-    assert text == by_id == file == pa.rank(pa.trace("induction", "A B C D A", "B", "C", "E B C D A")).to_dict()
+    assert by_id.pop("questions")[0]["prompt"] == [0, 1, 2, 3, 4, 1]
+    assert by_id.items() <= text.items()
+    assert text == file == pa.rank(pa.trace("induction", "A B C D A", "B", "C", "E B C D A")).to_dict()
 
 
 def test_a_saved_ranking_is_drawn_without_the_model(cli):
@@ -62,10 +64,11 @@ def test_the_demo_finds_the_induction_circuit(cli):
     status, text, errors = cli("demo", "--json")
     heads = pa.heads("two-layer").heads
     previous, induction = ({h["head"] for h in heads if h[key] > 0.6} for key in ("previous_token", "induction"))
-    _, first, second = (word.partition("@")[0] for word in json.loads(text)["paths"][0]["path"].split())
+    found = json.loads(text)
+    first, second = ({g["name"]: g["members"] for g in found["groups"]}[name] for name in found["routes"][0]["groups"])
     assert (status, errors) == (0, "")
-    assert first.removesuffix(":v") in previous
-    assert second.removesuffix(":k") in induction
+    assert first[0] in previous
+    assert second[0] in induction
     assert "previous token" in Path("demo.svg").read_text()
 
 

@@ -1,5 +1,6 @@
 """Every public function and result has a docstring to work from, and its example runs."""
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -31,7 +32,7 @@ def test_a_function_describes_and_types_each_parameter(name):
     assert list(described["Args"]) == [parameter.name for parameter in parameters]
     for parameter in parameters:
         assert parameter.annotation is not parameter.empty
-        assert not re.search(r"\bAny\b", str(parameter.annotation))
+        assert not re.search(r"\bAny\b(?!\])", str(parameter.annotation))  # but for the values of a dict
     if "." not in name:
         assert described["Returns"] or signature.return_annotation == "None"
         assert name in EXAMPLES
@@ -40,7 +41,8 @@ def test_a_function_describes_and_types_each_parameter(name):
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_result_describes_each_attribute(name):
     assert [member for member, description in members(CLASSES[name]).items() if not description] == []
-    assert set(sections(CLASSES[name])["Attributes"]) <= set(members(CLASSES[name]))
+    if dataclasses.is_dataclass(kind := CLASSES[name]):
+        assert set(members(kind)) <= {*dir(kind), *(field.name for field in dataclasses.fields(kind))}
     assert name in EXAMPLES
 
 

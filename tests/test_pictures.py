@@ -213,7 +213,7 @@ def test_charts_put_each_number_at_its_label():
     axes = charts.layer_by_position({("l1", "$a"): 2.0, ("l0", "b$"): -1.0}, ["l0", "l1"], ["$a", "b$"], "", "").axes[0]
     assert axes.images[0].get_array().tolist() == [[None, -1.0], [2.0, None]]
     assert [label.get_text() for label in axes.get_xticklabels() + axes.get_yticklabels()] == ["$a", "b$", "l0", "l1"]
-    grid = charts.layer_by_head({Node(HEAD, 3, 1): 1.0, Node(MLP, 4): -2.0}, "").axes[0].images[0].get_array()
+    grid = charts.layer_by_head({(3, 1): 1.0, (4, "m"): -2.0}, "").axes[0].images[0].get_array()
     assert grid.tolist() == [[None, 1.0, None], [None, None, -2.0]]
     bars = charts.paired_bars(["x", "y"], [1, -2], [3, 4], ("one", "other"), "", "").axes[0].patches
     assert [bar.get_width() for bar in sorted(bars, key=lambda bar: bar.get_y())] == [1, 3, -2, 4]

@@ -164,7 +164,7 @@ class Trigrams(ModelResult):
         rows: A dict for each `head` and `source`, with its `score`, the `destinations` and their `qk` entries, and the
             `outputs` and their `ov` entries. For a model with corpus counts, `bugs` lists the pairs of a destination
             and an output that never occur, and `crossed` has the two real pairs that each mixes.
-        showsshows_bugs: Whether the table lists the bugs in place of the rows.
+        shows_bugs: Whether the table lists the bugs in place of the rows.
 
     Example:
         >>> pa.trigrams("one-layer", "0.2", source=" do").rows[0]["destinations"][0]

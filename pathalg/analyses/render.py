@@ -36,8 +36,8 @@ def render(
         result: What to draw. It may also be the JSON file of any saved result.
         file: Where to save the picture, as .svg, .png or .pdf, or a diagram as .dot. With none, nothing is written.
         view: Which picture, where there are several, such as "waterfall" for a ranking.
-        names: Names for groups of heads in a circuit's diagram, such as {"name movers": "9.6,9.9"}, or what
-            `pathalg.heads` gave. Other pictures refuse them.
+        names: Names for groups of heads, such as {"name movers": "9.6,9.9"}, or what `pathalg.heads` gave. They
+            label the diagram of a ranking, a circuit or an explanation. Other pictures refuse them.
         caption: False leaves out a diagram's caption or a plot's title, for a paper that has its own.
 
     Returns:

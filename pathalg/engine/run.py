@@ -91,7 +91,7 @@ class Run:
         return Binding(select(self.graph, None), self.executor.templates)
 
     def contrasted(self) -> Run:
-        """The same rows under `contrast`, which is what patching needs. A row with no baseline is its own."""
+        # The same rows under `contrast`, which is what patching needs. A row with no baseline is its own.
         return self if self.graph.rule.uses_baseline else self._under_contrast
 
     @cached_property

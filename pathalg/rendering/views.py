@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from pathalg.rendering.flow import Flow
 
-NO_NAMES = "this picture has no heads to name: leave the names out, or draw the circuit of a ranking"
+NO_NAMES = "this picture has no heads to name: leave the names out, or draw an explanation, a ranking or a circuit"
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,11 @@ class Diagram:
     """A graphviz diagram, which `build(result, caption)` gives."""
 
     build: Callable[[Any, bool], graphviz.Digraph]
-    no_names: str = NO_NAMES  # the refusal, if names are given
     endings: ClassVar = (*Plot.endings, "dot", "gv")
 
     def draw(self, result: object, file: File | None, names: object, caption: bool) -> graphviz.Digraph:
         if names:
-            raise PathalgError(self.no_names)
+            raise PathalgError(NO_NAMES)
         return _saved(self.build(result, caption), file)
 
 
@@ -66,7 +65,18 @@ class CircuitDiagram:
         return _saved(self.build(result, names).draw(caption), file)
 
 
-View = Plot | Diagram | CircuitDiagram
+@dataclass(frozen=True)
+class GroupDiagram:
+    """Groups of components joined by arrows, as `build(result, caption, names)` draws them."""
+
+    build: Callable[[Any, bool, Any], graphviz.Digraph]
+    endings: ClassVar = Diagram.endings
+
+    def draw(self, result: object, file: File | None, names: object, caption: bool) -> graphviz.Digraph:
+        return _saved(self.build(result, caption, names), file)
+
+
+View = Plot | Diagram | CircuitDiagram | GroupDiagram
 
 
 def chosen_view(views: Mapping[str, View], name: str | None, file: File | None) -> View:

@@ -132,6 +132,7 @@ def explain(
         verdict=_verdict(found, effect, max(top, FEW_ROUTES)),
         scale=effect.scale,
         circuit=circuit,
+        model_shape=run.graph.shape,
         question=run.question,
     )
 

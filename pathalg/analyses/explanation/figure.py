@@ -1,11 +1,14 @@
 """The boxes and arrows of an explanation's figure."""
 
+from dataclasses import replace
+
 import graphviz
 
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.questions.question import Question
 from pathalg.rendering.captions import question_caption
 from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, draw
+from pathalg.rendering.names import member_names
 from pathalg.text import as_typed
 from pathalg.types import Record
 
@@ -29,7 +32,8 @@ def drawn_flows(explanation: Explanation) -> list[Record]:
     return kept
 
 
-def figure(explanation: Explanation, caption: bool) -> graphviz.Digraph:
+def figure(explanation: Explanation, caption: bool, names: object = None) -> graphviz.Digraph:
+    """`names` label the groups' members. The groups stay those that the explanation was computed with."""
     question = explanation.question
     boxes = [
         Box(
@@ -44,6 +48,10 @@ def figure(explanation: Explanation, caption: bool) -> graphviz.Digraph:
         )
         for group in explanation.groups
     ]
+    if names:
+        members = [member for group in explanation.groups for member in group.members]
+        named = member_names(explanation.model_shape, members, names)
+        boxes = [_labelled(box, named) for box in boxes]
     arrows = [Arrow(f["from"], f["to"], f["port"], f["value"] / explanation.scale) for f in drawn_flows(explanation)]
     pairs = zip(question.tokens, question.baseline_tokens or [], strict=False)
     changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
@@ -56,6 +64,16 @@ def figure(explanation: Explanation, caption: bool) -> graphviz.Digraph:
     return draw(
         boxes, arrows, question.tokens, changed, question.baseline_tokens, output, lines if caption else [], copies
     )
+
+
+def _labelled(box: Box, named: dict[str, str]) -> Box:
+    """A name that all its members have says what the group is. Any other is listed with the members that have it."""
+    by_name: dict[str, list[str]] = {}
+    for member in filter(named.__contains__, box.members):
+        by_name.setdefault(named[member], []).append(member)
+    if list(by_name.values()) == [box.members]:
+        return replace(box, role=named[box.members[0]])
+    return replace(box, notes=[*(f"{name}: {' '.join(members)}" for name, members in by_name.items()), *box.notes])
 
 
 def _notes(group: Group, question: Question) -> list[str]:

@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pathalg.analyses.result import RunResult
+from pathalg.model.shape import Shape
 from pathalg.records import Holds
 from pathalg.rendering.table import Formatted, Table
-from pathalg.rendering.views import Diagram, Plot
+from pathalg.rendering.views import GroupDiagram, Plot
 from pathalg.text import WIDTH, listed_tokens, number, quoted, unbroken, visible
 from pathalg.types import Record
 
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
 NEEDS_BASELINE = (
     "an explanation is of a difference, so it needs a baseline: give a prompt that changes the answer (--baseline), "
     "or name the text that matters (--mask)"
-)
-NAMES_ARE_GROUPS = (
-    "an explanation's figure shows the groups that it was computed with: to use your own, give the names to explain, "
-    "as in pathalg.explain(run, names=...) or explain --name"
 )
 GROUPS, ROUTES = 6, 8  # how many are found and listed, by default
 MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
@@ -144,6 +141,7 @@ class Explanation(RunResult):
         expr: The account in sympy: a term for each route, with a symbol for each group, and the remainder.
         scale: The size that shares are of: the effect, or if that is near zero, the largest node.
         circuit: For groups that were given, the pattern of the paths that use no other head. Otherwise None.
+        model_shape: The model's layers, which names in its figure are read by.
 
     Example:
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -167,6 +165,7 @@ class Explanation(RunResult):
     verdict: str
     scale: float
     circuit: str | None
+    model_shape: Shape
 
     @property
     def remainder(self) -> float:
@@ -286,10 +285,10 @@ class Explanation(RunResult):
                 lines += [f"The largest {what} in no group are {', '.join(map(unbroken, missed))}."] * bool(missed)
         return lines
 
-    def _figure(self, caption: bool) -> graphviz.Digraph:
+    def _figure(self, caption: bool, names: object) -> graphviz.Digraph:
         from pathalg.analyses.explanation.figure import figure  # which imports this file
 
-        return figure(self, caption)
+        return figure(self, caption, names)
 
     def _waterfall(self) -> Figure:
         from pathalg.rendering import charts
@@ -303,7 +302,7 @@ class Explanation(RunResult):
         keys = [f"{g.name[:12]}: {' '.join(g.members[:3])}{' …' * (len(g.members) > 3)}" for g in self.groups]
         return "\n".join("    ".join(keys[i : i + 2]) for i in range(0, len(keys), 2))
 
-    views: ClassVar = {"groups": Diagram(_figure, NAMES_ARE_GROUPS), "waterfall": Plot(_waterfall)}
+    views: ClassVar = {"groups": GroupDiagram(_figure), "waterfall": Plot(_waterfall)}
 
 
 def route_label(explanation: Explanation, route: Route) -> str:
