@@ -141,3 +141,12 @@ def test_a_frozen_path_is_in_a_contrast_set_as_the_one_path_that_it_stands_for()
     by_value = pa.expand("2x2+mlp", "avoiding 0.1,head:q,head:k", rule="contrast")
     inside = [str(path) for path in pa.expand("2x2+mlp", "order 0-1") if path in by_value]
     assert inside == ["tok", "tok 0.0", "tok 1.0", "tok 1.1"]
+
+
+def test_set_operations_nest_to_any_depth():
+    every = pa.expand("2x2")
+    left = right = pa.expand("2x2", "order 1")
+    for _ in range(1500):
+        left, right = (left | "0.0 1.1") - "0.1", every - right
+    assert [str(path) for path in left] == ["tok 0.0", "tok 1.0", "tok 1.1", "tok 0.0 1.1"]
+    assert [str(path) for path in right] == ["tok 0.0", "tok 0.1", "tok 1.0", "tok 1.1"]

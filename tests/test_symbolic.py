@@ -1,5 +1,7 @@
 import re
 import subprocess
+from dataclasses import replace
+from itertools import islice
 
 import pytest
 import slow
@@ -12,8 +14,15 @@ from hypothesis import strategies as st
 
 import pathalg as pa
 from pathalg.layers.norm import NormMap
-from pathalg.model.kinds import HEAD
+from pathalg.model.graph import lower
+from pathalg.model.kinds import HEAD, MLP, Kind
 from pathalg.model.nodes import Node
+from pathalg.model.rules import RULES
+from pathalg.model.shape import LayerShape, Shape, heads_shape, mlp_shape
+from pathalg.paths import lattice
+from pathalg.paths.listing import Listing
+from pathalg.paths.selection import select
+from pathalg.symbolic.factored import equations, factored
 from pathalg.symbolic.printers import TEXT
 from pathalg.symbolic.scores import pair_term
 
@@ -140,8 +149,8 @@ def written_for_each_layer(folded):
 @pytest.mark.parametrize("rule", ["frozen", "contrast"])
 @pytest.mark.parametrize("pattern", ["...", "through 4.1", "order 1-2", "avoiding 7.0,m3", "... 2.0 ... 10._"])
 def test_the_folded_form_written_out_is_the_factored_form(pattern, rule):
-    factored = pa.expand("12x4+mlp", pattern, rule=rule).factored
-    folded, plain = ([" ".join(line) for line in TEXT.equations("T", factored, folds)] for folds in (True, False))
+    form = pa.expand("12x4+mlp", pattern, rule=rule).factored
+    folded, plain = ([" ".join(line) for line in equations(TEXT, form, folds)] for folds in (True, False))
     assert sorted(written_for_each_layer(folded)) == sorted(plain)
     assert len("".join(folded)) < len("".join(plain))
 
@@ -166,6 +175,8 @@ def test_latex_compiles_and_fits_the_page(tmp_path):
         pa.expand("80x64+mlp", rule="gate"),
         pa.expand(tiny.model("gpt2/deep"), "through 1.1", rule="gate"),
         pa.expand("12x12+mlp", "order 1-2", rule="contrast"),
+        mixed("contrast", "through m1.e3,m1:r"),
+        mixed("frozen", "through m1.e3"),
     ]
     body = [paths.latex() for paths in sets] + [f"${pair['latex']}$\n" for pair in pa.scores("two-layer", "1.0").pairs]
     body += [next(iter(sets[1]))._repr_latex_(), f"\\[{sympy.latex(pa.expand('3x2+mlp').factored)}\\]"]
@@ -178,6 +189,67 @@ def test_latex_compiles_and_fits_the_page(tmp_path):
     assert "Overfull \\hbox" not in done.stdout
 
 
-def test_a_set_that_is_empty_only_for_want_of_the_contrast_rule_says_so():
-    with pytest.warns(pa.PathalgWarning, match="give --rule contrast"):
-        assert "= 0" in pa.expand("2x2+mlp", "tok m0 1.1:v").latex()
+def test_a_pattern_with_paths_only_under_contrast_is_expanded_under_it():
+    paths = pa.expand("2x2+mlp", "tok m0 1.1:v")
+    assert (paths.rule, [str(path) for path in paths]) == ("contrast", ["tok m0 1.1:v"])
+    assert not pa.expand("2x2+mlp", "tok m0 1.1:v", rule="frozen")
+
+
+@pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
+@pytest.mark.parametrize(("shape", "pattern"), [("2x2", "..."), ("2x1+mlp", "..."), ("3x1", "order 1-2")])
+def test_sympy_finds_the_factored_form_equal_to_the_terms(shape, pattern, rule):
+    paths = pa.expand(shape, pattern, rule=rule)
+    assert (paths.factored.doit() - paths.expr).expand().is_ZeroMatrix
+    assert (sympy.MatAdd(*(path.expr for path in paths)) - paths.expr).is_ZeroMatrix
+    assert not (paths.factored.doit() - (paths - "through 0.0").expr).expand().is_ZeroMatrix
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "node"), [("frozen", "A^0.1", "0.1"), ("frozen", "m^0", "m0"), ("gate", "M^0", "m0")]
+)
+def test_a_matrix_set_to_zero_takes_out_the_paths_through_it(rule, name, node):
+    paths = pa.expand("2x2+mlp", rule=rule)
+    shape = next(symbol.shape for symbol in paths.expr.free_symbols if symbol.name == name)
+    symbol, rest = sympy.MatrixSymbol(name, *shape), (paths - f"through {node}").expr
+    for zero in (0, sympy.ZeroMatrix(*shape)):
+        assert paths.expr.subs(symbol, zero).doit() == rest.doit()
+    assert (paths.factored.subs(symbol, 0).doit() - rest).expand().is_ZeroMatrix
+
+
+def test_only_composition_through_values_makes_a_virtual_head():
+    for pattern, virtual in [("0.0:v 1.0:v", True), ("0.0:v 1.0:k", False), ("0.0:v m0 1.0:v", False)]:
+        paths = pa.expand("2x2+mlp", pattern, rule="contrast")
+        assert ["virtual heads" in text for text in (str(paths), paths.latex())] == [virtual, virtual]
+
+
+@pytest.mark.parametrize("rule", ["frozen", "contrast"])
+@pytest.mark.parametrize("pattern", ["...", "1._", "1.2-3", "through 1.1-4 avoiding 0.2", "0.0-3,0.4 ... 2.1-5:v"])
+def test_heads_joined_in_ranges_print_and_count_as_single_ones_do(pattern, rule):
+    paths = pa.expand("3x6+mlp", pattern, rule=rule)
+    assert equations(TEXT, factored(paths.outline)) == equations(TEXT, paths.factored)
+    assert paths.count() == lattice.count(paths.lattice())
+    assert list(islice(paths, 500)) == list(islice(Listing(paths.lattice()), 500))
+
+
+def mixed(rule, pattern="..."):
+    """Paths of a model whose layers differ: other mixers, mixtures of experts, and gated heads."""
+    mixer, expert = Kind("s", "mixer", "layer", "S"), Kind("m", "expert", "part", "M", 2, mark="e", rest="shared")
+    stages = [
+        LayerShape(mixer, 0, moving_ports=("",)),
+        mlp_shape(0),
+        replace(heads_shape(1, 4), ports=("q", "k", "v", "g")),
+        LayerShape(MLP, 1, ports=("", "r"), part=expert, n_parts=8, has_rest=True),
+        heads_shape(2, 2),
+    ]
+    return select(lower(Shape("mixed", tuple((stage,) for stage in stages)), RULES[rule]), pattern)
+
+
+def test_layers_that_differ_print_with_their_own_symbols():
+    paths = mixed("contrast")
+    assert paths.count() == 2 * 2 * (1 + 4 * 4) * 3 * (1 + 2 * 3)
+    text = " ".join(str(paths).split())
+    assert "(Id + M^{1} + M_r^{1})" in text
+    assert "Σ_{h∈1.0-3} G^{h}) (Id + M^{0}) (Id + S^{0}) E" in text
+    assert "S crosses a mixer, M crosses an MLP, M_r enters one by its port r, Q, K, V and G enter a head" in text
+    assert "U M^{1.e3} G^{1.2} S^{0} E" in str(mixed("contrast", "s0 1.2:g m1.e3"))
+    assert "(A^{1.2} ⊗ (W_U W_OV^{1.2})) s^{0}" in str(mixed("frozen", "s0 1.2"))

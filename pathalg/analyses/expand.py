@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from pathalg.errors import PathalgError
 from pathalg.loading.load import ModelLike, load
 from pathalg.model.graph import lower
 from pathalg.model.nodes import Path
-from pathalg.model.rules import FROZEN, rule_named
+from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
 from pathalg.paths.names import parse_split
 from pathalg.paths.selection import Paths, PathSet, select
 from pathalg.rendering.views import CircuitDiagram, Diagram
@@ -29,8 +31,8 @@ def expand(
         model: What `pathalg.load` gave, or anything that it takes.
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
-        rule: "frozen", "gate" or "contrast". With none, the set counts and prints under "frozen", and takes the rule of
-            any run that it is used with.
+        rule: "frozen", "gate" or "contrast". With none, the set counts and prints under "frozen", or under "contrast"
+            if only that gives the pattern any paths. It takes the rule of any run that it is used with.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
 
     Returns:
@@ -42,8 +44,20 @@ def expand(
         >>> pa.expand("2x2", rule="contrast").count()
         49
     """
-    graph = lower(load(model).shape, FROZEN if rule is None else rule_named(rule))
-    return select(graph.splitting(parse_split(split, graph)), paths, rule is not None)
+    shape = load(model).shape
+
+    def under(chosen: Rule) -> PathSet:
+        graph = lower(shape, chosen)
+        return select(graph.splitting(parse_split(split, graph)), paths, rule is not None)
+
+    if rule is not None:
+        return under(rule_named(rule))
+    frozen = under(FROZEN)
+    if frozen or not isinstance(paths, str):
+        return frozen
+    with suppress(PathalgError):  # the pattern names a source that only `frozen` has
+        return under(CONTRAST) or frozen
+    return frozen
 
 
 @dataclass(frozen=True)

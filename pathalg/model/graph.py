@@ -74,6 +74,11 @@ class Graph:
             stages.update({source.whole: n for source in stage.sources})
         return stages
 
+    @cached_property
+    def many_sources(self) -> bool:
+        """If `tok` is not the only source, a path's term is a vector, and no longer an operator on the tokens."""
+        return sum(len(stage.sources) for stage in self.stages) > 1
+
     def ports(self, node: Node) -> tuple[str, ...]:
         """Those that a node can be entered by. A source has none."""
         steps = self.stages[self.stage_of[node.whole]].steps

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from pathalg.model.kinds import Kind
 from pathalg.model.rules import RULES
+
+if TYPE_CHECKING:
+    import sympy
 
 REST = -1  # the part that holds what the numbered ones leave: a dictionary's miss, or a frozen MLP's output bias
 
@@ -153,6 +157,7 @@ class Path:
     steps: tuple[Step, ...]
     rule: str
     positions: tuple[Position, ...] | None = None  # the position that each node writes, source first
+    applied: bool = False  # its model has sources besides `tok`, so its term is applied to its source
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -163,6 +168,13 @@ class Path:
     def order(self) -> int:
         """The number of heads."""
         return sum(step.is_head for step in self.steps)
+
+    @property
+    def expr(self) -> sympy.MatrixExpr:
+        """Its term as a sympy expression. The terms of a set's paths add up to the set's `expr`."""
+        from pathalg.symbolic.terms import term  # sympy is slow to import
+
+        return term(self, self.applied)
 
     def __str__(self) -> str:
         return " ".join(word(item, self.rule, position) for item, position in placed_items(self))
@@ -180,10 +192,9 @@ class Path:
         return hash(str(self))
 
     def _repr_latex_(self) -> str:
-        from pathalg.symbolic.printers import LATEX  # sympy is slow to import
-        from pathalg.symbolic.terms import term
+        from pathalg.symbolic.printers import LATEX
 
-        return f"${LATEX(term(self))}$"
+        return f"${LATEX(self.expr)}$"
 
 
 def placed_items(path: Path) -> list[tuple[Item, Position | None]]:

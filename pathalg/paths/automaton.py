@@ -1,6 +1,6 @@
 """Deterministic automata that read a path from the logits backward.
 
-Each is lazy: a state exists once a sweep has reached it. None is the dead state.
+Their states are made only as a lattice reaches them. None is the dead state, from which no path is accepted.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -11,7 +11,7 @@ from pathalg.model.nodes import POS, TOK, Item, Logits, Node, Step, node_of
 from pathalg.paths.notation import Name, Pattern, PositionClass, Word
 
 State = Any  # hashable, and private to the automaton that made it
-Symbol = Any  # likewise: all that the automaton needs to know about a step or a source
+Symbol = Any  # private too: all that the automaton needs to know about a step or a source
 
 Reader = Step | Logits
 
@@ -20,7 +20,11 @@ class Automaton(Protocol):
     @property
     def start(self) -> State: ...
 
-    def symbol(self, item: Item, held: PositionClass) -> Hashable: ...
+    @property
+    def goes_by_names(self) -> bool:
+        """Whether it treats two heads of a layer alike unless one of its names tells them apart."""
+
+    def symbol(self, item: Item, where: PositionClass) -> Hashable: ...
 
     def move(self, state: State, step: Symbol) -> State | None: ...
 
@@ -39,10 +43,13 @@ class Letter(NamedTuple):
 
 
 class PatternAutomaton:
-    """A state is (the words that may come next, the `through` clauses met, the heads seen).
+    """The paths that match one pattern.
 
-    Bit i of the first is word i counted from the end; one more bit says that all words are used.
+    A state is three integers: a bit for each word that may come next, a bit for each `through` clause that has been
+    met, and the number of heads so far. Words count from the pattern's end, and one more bit says that all are used.
     """
+
+    goes_by_names = True
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
@@ -56,11 +63,11 @@ class PatternAutomaton:
     def names(self) -> Iterator[Name]:
         return self.pattern.names()
 
-    def symbol(self, item: Item, held: PositionClass) -> Hashable:
+    def symbol(self, item: Item, where: PositionClass) -> Hashable:
         def matching(words: tuple[Word, ...]) -> int:
-            return _bits(word.matches(item, held) for word in words)
+            return _bits(word.matches(item, where) for word in words)
 
-        if any(word.matches(item, _excluding(held)) for word in self.pattern.avoiding):
+        if any(word.matches(item, excluding(where)) for word in self.pattern.avoiding):
             return None
         counts = self.pattern.order is not None and isinstance(item, Step) and item.is_head
         # A dictionary on the stream lies across every path, so a pattern need not mention it.
@@ -95,45 +102,6 @@ class PatternAutomaton:
 
 
 @dataclass(frozen=True)
-class Combination:
-    """A union, intersection or difference. A state lists the parts still alive, with their states."""
-
-    operator: str
-    parts: tuple[Automaton, ...]
-
-    @property
-    def start(self) -> State:
-        return tuple((i, part.start) for i, part in enumerate(self.parts))
-
-    def names(self) -> Iterator[Name]:
-        for part in self.parts:
-            yield from part.names()
-
-    def symbol(self, item: Item, held: PositionClass) -> Hashable:
-        others = _excluding(held) if self.operator == "-" else held
-        return tuple(part.symbol(item, others if i else held) for i, part in enumerate(self.parts))
-
-    def move(self, state: State, step: Symbol) -> State | None:
-        alive = tuple((i, moved) for i, s in state if (moved := self.parts[i].move(s, step[i])) is not None)
-        if not alive or (self.operator == "&" and len(alive) < len(self.parts)):
-            return None
-        return None if self.operator == "-" and alive[0][0] != 0 else alive
-
-    def accepts(self, state: State, source: Symbol) -> bool:
-        accepting = [i for i, s in state if self.parts[i].accepts(s, source[i])]
-        if self.operator == "-":
-            return accepting == [0]
-        return len(accepting) == len(self.parts) if self.operator == "&" else bool(accepting)
-
-
-def combine(operator: str, first: Automaton, *others: Automaton) -> Combination:
-    """Chains such as a | b | c stay flat, however long."""
-    if isinstance(first, Combination) and first.operator == operator:
-        return Combination(operator, (*first.parts, *others))
-    return Combination(operator, (first, *others))
-
-
-@dataclass(frozen=True)
 class EdgeAutomaton:
     """The paths that use only the given edges. A state is the reader that was entered last.
 
@@ -142,6 +110,7 @@ class EdgeAutomaton:
 
     senders: Mapping[Reader, frozenset[Node]]
     pos_is_input: bool = True
+    goes_by_names = False
 
     @property
     def start(self) -> State:
@@ -150,7 +119,7 @@ class EdgeAutomaton:
     def names(self) -> Iterator[Name]:
         return iter(())
 
-    def symbol(self, item: Item, held: PositionClass) -> Hashable:
+    def symbol(self, item: Item, where: PositionClass) -> Hashable:
         whole = node_of(item).whole
         if not isinstance(item, Step):
             return TOK if whole == POS and self.pos_is_input else whole
@@ -165,9 +134,12 @@ class EdgeAutomaton:
         return source in self.senders.get(state, ())
 
 
-def _excluding(held: PositionClass) -> PositionClass:
-    """With no prompt, a position on a name never keeps a path out, since the path has other positions."""
-    return not held if isinstance(held, bool) else held
+def excluding(where: PositionClass) -> PositionClass:
+    """The class to use for a name that takes paths out of a set.
+
+    A set with no prompt has every path that some positions would let in. So `avoiding 9.9@3` removes nothing there.
+    """
+    return not where if isinstance(where, bool) else where
 
 
 def _bits(flags: Iterator[bool]) -> int:

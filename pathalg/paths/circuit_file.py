@@ -22,7 +22,8 @@ from pathalg.model.graph import Graph, lower
 from pathalg.model.nodes import POS, TOK, Logits, Node, Path, Step
 from pathalg.model.rules import CONTRAST
 from pathalg.model.shape import Shape, uniform_shape
-from pathalg.paths.automaton import Automaton, EdgeAutomaton, PatternAutomaton, Reader, combine
+from pathalg.paths.automaton import Automaton, EdgeAutomaton, PatternAutomaton, Reader
+from pathalg.paths.combination import combine
 from pathalg.paths.names import parse_path
 from pathalg.paths.notation import parse
 from pathalg.text import counted

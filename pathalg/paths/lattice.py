@@ -6,9 +6,10 @@
 Integers make this a count, sympy a formula, linear maps a value, and the real components a patch.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TypeVar
 
 from pathalg.errors import PathalgError
@@ -26,10 +27,10 @@ Streams = TypeVar("Streams")
 
 @dataclass(frozen=True)
 class State:
-    """One live state just after a stage. Its numbers index the states of the stage before, or are DEAD.
+    """One live state just after a stage.
 
-    Positions that a pattern cannot tell apart form a class. `sources` and `steps` run over the
-    stage's own, and within each over the classes.
+    `skip` and `steps` give the state before the stage that each reads from, or DEAD, and `sources` says which sources
+    are accepted. There is an entry for each source or step at each class of positions.
     """
 
     skip: int
@@ -91,14 +92,22 @@ def count(lattice: Lattice) -> int:
 
 
 def build(
-    graph: Graph, automaton: automata.Automaton, classes: Sequence[PositionClass], also: Sequence[Name] = ()
+    graph: Graph,
+    automaton: automata.Automaton,
+    classes: Sequence[PositionClass],
+    also: Sequence[Name] = (),
+    join_heads: bool = False,
 ) -> Lattice:
     """Find the states that the logits reach, then keep those that reach a source.
 
-    `also` has further names whose units are to be told apart.
+    `also` has further names whose units are to be told apart. With `join_heads`, heads in a row that the automaton
+    treats alike are one range, as neurons are, so the work does not grow with the number of heads.
     """
     inside = [name for name in (*automaton.names(), *also) if name.units]
     stages = tuple(_cut(stage, inside) for stage in graph.stages) if inside else graph.stages
+    if join_heads and automaton.goes_by_names:
+        numbered = [name for name in automaton.names() if name.heads]
+        stages = tuple(_join_heads(stage, numbered) for stage in stages)
     reached: list[list[State]] = []
     current: list[automata.State] = [automaton.start]
     transitions = 0
@@ -153,13 +162,35 @@ def _cut(stage: Stage, names: Sequence[Name]) -> Stage:
     return Stage(sources, tuple(Step(piece, step.port) for step in stage.steps for piece in pieces(step.node)))
 
 
+def _join_heads(stage: Stage, names: Sequence[Name]) -> Stage:
+    steps: list[Step] = []
+    for (kind, layer), own in groupby(stage.steps, lambda step: (step.node.kind, step.node.layer)):
+        if kind.role != "head":
+            steps += own
+            continue
+        spans = [name.heads for name in names if name.heads and name.reaches(layer)]
+        ends = sorted({end for low, high in spans for end in (low, high + 1)})
+        runs: dict[int, list[Step]] = {}
+        for step in own:
+            runs.setdefault(bisect(ends, step.node.index), []).append(step)
+        for run in runs.values():
+            first = run[0].node
+            heads = replace(first, count=run[-1].node.index - first.index + 1)
+            steps += [Step(heads, port) for port in dict.fromkeys(step.port for step in run)]
+    return Stage(stage.sources, tuple(steps))
+
+
 def _descend(
     stage: Stage, automaton: automata.Automaton, classes: Sequence[PositionClass], current: list[automata.State]
 ) -> tuple[list[State], list[automata.State]]:
-    """The lattice's states at one stage, and the automaton's below it. A skip keeps a state and its number."""
+    """Go back across one stage, from the automaton's `current` states.
+
+    Returns the lattice's states at this stage, and the automaton's states before it. Those start with `current`, in
+    order, since a path that skips the stage stays in its state.
+    """
 
     def symbols(items: Sequence[Item]) -> list[Hashable]:
-        return [automaton.symbol(item, held) for item in items for held in classes]
+        return [automaton.symbol(item, where) for item in items for where in classes]
 
     sources = symbols(stage.sources)
     alphabet: dict[Hashable, int] = {}

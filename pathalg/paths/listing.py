@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from pathalg.model.nodes import Node, Path, Step, singles
 from pathalg.paths.lattice import DEAD, Lattice
@@ -10,8 +11,10 @@ Alive = set[tuple[Node, int]]  # (source, state) for each way to have taken the 
 
 
 class Listing:
-    """The lattice reads backward, so its arrows are reversed here. A step is taken only if a path of
-    the wanted order lies beyond it, which makes the first paths of a huge set cheap."""
+    """A depth-first walk from the input to the logits, against the direction of the lattice's arrows.
+
+    A step is taken only if a path of the wanted order lies beyond it, so the first paths of a huge set are cheap.
+    """
 
     def __init__(self, lattice: Lattice) -> None:
         self.lattice = lattice
@@ -56,14 +59,20 @@ class Listing:
             alive = self._promising(alive, n, heads_left)
         for sources in sorted((source for source, _ in alive), key=self._source_rank):
             for source in singles(sources):
-                yield Path(source, taken, self.graph.rule.name)
+                yield Path(source, taken, self.graph.rule.name, applied=self.graph.many_sources)
         for n, below in entering:
-            for i, step in enumerate(self.lattice.stages[n].steps if below else ()):
-                left = heads_left - step.is_head
-                moved = {(source, above) for source, state in below for above in self.steps[n].get((i, state), ())}
-                if left >= 0 and (moved := self._promising(moved, n, left)):
-                    for node in singles(step.node):
-                        yield from self._walk(n + 1, moved, (*taken, Step(node, step.port)), left)
+            for nodes, steps in groupby(enumerate(self.lattice.stages[n].steps if below else ()), lambda s: s[1].node):
+                left = heads_left - nodes.is_head
+                if left < 0:
+                    continue
+                by_port = {step.port: self._promising(self._crossed(below, n, i), n, left) for i, step in steps}
+                ports = [port for port, moved in by_port.items() if moved]
+                for node in singles(nodes) if ports else ():
+                    for port in ports:
+                        yield from self._walk(n + 1, by_port[port], (*taken, Step(node, port)), left)
+
+    def _crossed(self, alive: Alive, n: int, step: int) -> Alive:
+        return {(source, above) for source, state in alive for above in self.steps[n].get((step, state), ())}
 
     def _born(self, n: int) -> Alive:
         sources = self.lattice.stages[n].sources

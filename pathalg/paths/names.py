@@ -24,7 +24,7 @@ def check(name: Name, graph: Graph) -> None:
 
 
 def _check_component(name: Name, graph: Graph, layers: list[LayerShape]) -> None:
-    """A range may pass over layers of other kinds, but may not run past the model's end."""
+    """A range of layers may include some that lack this kind of component, but none past the model's last."""
     named = [layer for layer in layers if name.reaches(layer.layer)]
     index = name.heads or (name.units if name.numbers(layers[0].kind) else None)
     too_high = index is not None and all(layer.n_units <= index[1] < LAST_UNIT for layer in named)
@@ -173,7 +173,7 @@ def group_word(name: object, members: object) -> str:
 
 
 def single_names(text: str, graph: Graph) -> list[Name]:
-    """The words of a text that may only name one thing after another."""
+    """The names in a text such as `tok 0.1 1.3`. Lists, ranges, wildcards and clauses are refused."""
     if not isinstance(text, str):
         raise PathalgError(f"{brief(text)} is not text: write names as strings, such as '9.9' (9.1 is not 9.10)")
     pattern = parse(text)
@@ -244,11 +244,11 @@ def parse_path(text: str, graph: Graph) -> Path:
     if written and len(written) < len(names):
         raise first.excerpt.error("a whole path has a position on every word, or on none")
     positions: tuple[Position, ...] = tuple(where if isinstance(where, str) else where[0] for where in written)
-    return Path(_single(first, source), tuple(steps), graph.rule.name, positions or None)
+    return Path(_single(first, source), tuple(steps), graph.rule.name, positions or None, graph.many_sources)
 
 
 def _is(name: Name, item: Item) -> bool:
-    """Whether a single name is this item, or one of this range."""
+    """Whether a name such as m3.17 is this item or, if the item is a range of parts, lies in it."""
     node = node_of(item)
     if not node.is_part:
         return name.matches(item, True)

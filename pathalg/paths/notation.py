@@ -16,7 +16,8 @@ CLAUSES = ("through", "avoiding", "order")
 
 Span = tuple[int, int]  # an inclusive range; of positions, negative ones count from the end
 Where = Span | str  # what follows an @: a range of positions, or the name of a class of them
-PositionClass = frozenset[Where] | bool  # the pattern's positions that include a slot; with no prompt, all or none
+# A slot, as a pattern sees it: which of the pattern's positions include it. With no prompt, True is all and False none.
+PositionClass = frozenset[Where] | bool
 
 # Every slot of a pair of prompts is in just one of these. paths/positions.py defines them.
 NAMED_POSITIONS = ("before", "changed", "after", "between", "end")
@@ -75,9 +76,9 @@ class Name:
     def reaches(self, layer: int) -> bool:
         return _in(layer, self.layers)
 
-    def matches(self, item: Item, held: PositionClass) -> bool:
-        """A range of units must lie wholly inside or outside this name's."""
-        if self.positions is not None and not (held if isinstance(held, bool) else self.positions in held):
+    def matches(self, item: Item, where: PositionClass) -> bool:
+        """Whether it names this source or step at these positions. A range is judged by its first unit."""
+        if self.positions is not None and not (where if isinstance(where, bool) else self.positions in where):
             return False
         node = node_of(item)
         if self.port not in (None, item.port if isinstance(item, Step) else None) or not _in(node.layer, self.layers):
@@ -91,7 +92,7 @@ class Name:
         return self.numbers(node.kind) and _in(node.index, self.units)
 
     def numbers(self, kind: Kind) -> bool:
-        """Whether its second number is written as that of this kind's nodes is."""
+        """Whether it numbers nodes of this kind: m5.17 numbers neurons, and m5.e3 experts."""
         return self.kind == kind.key and kind.numbers == 2 and self.mark in (kind.mark, kind.rest)
 
     def head(self) -> Node | None:
@@ -107,15 +108,15 @@ class Word:
     optional: bool = False
     repeats: bool = False
 
-    def matches(self, item: Item, held: PositionClass) -> bool:
+    def matches(self, item: Item, where: PositionClass) -> bool:
         layer = node_of(item).layer
         if layer not in self._names_at:
             self._names_at[layer] = [name for name in self.names if _in(layer, name.layers)]
-        return any(name.matches(item, held) for name in self._names_at[layer])
+        return any(name.matches(item, where) for name in self._names_at[layer])
 
     @cached_property
     def _names_at(self) -> dict[int, list[Name]]:
-        """By layer, since a route's words have dozens of names, and every step of the model meets each word."""
+        """The names that reach each layer. A word may have dozens, and is tried on every step of the model."""
         return {}
 
 
@@ -137,7 +138,7 @@ class Pattern:
 
     @property
     def starts_open(self) -> bool:
-        """Whether any steps may come first."""
+        """Whether it starts with `...`, so that any steps may come first."""
         first = self.words[0]
         return first.optional and first.repeats and any(_is_any_step(name) for name in first.names)
 

@@ -32,7 +32,7 @@ def template(example: Example) -> Template:
 
 
 def held(places: Collection[Where], layout: Template, slot: int) -> frozenset[Where]:
-    """Those of a pattern's positions that a slot lies in."""
+    """Which of a pattern's positions include a slot. For the last of five slots, @4, @-1 and @2-4 do."""
     end, names = layout
 
     def holds(where: Where) -> bool:
@@ -79,7 +79,7 @@ class Resolution:
         return [slot - end if slot < end else f"+{slot - end + 1}" for slot in range(len(names))]
 
     def classes(self, places: Collection[Where]) -> dict[Position | None, set[frozenset[Where]]]:
-        """For each label, the classes that its slots fall into among a pattern's positions."""
+        """For each label, which of a pattern's positions include its slots: one set for each answer that occurs."""
         found = defaultdict(set)
         for layout in self.templates:
             for slot, label in enumerate(self.labels(layout)):
@@ -112,14 +112,14 @@ UNRESOLVED = Resolution(None, frozenset())
 
 
 def label_order(label: Position | None) -> tuple[int, int]:
-    """From the start of a prompt to its end."""
+    """A key that sorts labels from the start of a prompt to its end."""
     if isinstance(label, str):
         return (2, int(label)) if label.startswith("+") else (0, NAMED_POSITIONS.index(label))
     return 1, label or 0
 
 
 def resolution_for(by: str | None, templates: frozenset[Template], names: Sequence[Name]) -> Resolution:
-    """The one asked for, or the coarsest that a pattern's own positions allow."""
+    """How a result labels positions: as `by` asks, or else just finely enough for the positions in a pattern."""
     places = {name.positions for name in names if name.positions}
     if by is None and not places:
         return Resolution(None, templates)

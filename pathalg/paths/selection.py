@@ -12,8 +12,10 @@ from pathalg.model.graph import Graph
 from pathalg.model.nodes import POS, REST, TOK, Node, Path, placed_items, word
 from pathalg.model.rules import RULES
 from pathalg.paths import lattice
-from pathalg.paths.automaton import Automaton, Combination, EdgeAutomaton, PatternAutomaton, combine
+from pathalg.paths.automaton import Automaton, EdgeAutomaton, PatternAutomaton
 from pathalg.paths.circuit_file import CircuitEdges, is_circuit_file, read_circuit
+from pathalg.paths.combination import Combination, combine
+from pathalg.paths.lattice import Lattice
 from pathalg.paths.listing import Listing
 from pathalg.paths.names import graph_for, parse_path
 from pathalg.paths.notation import EVERYTHING, Name, Pattern, PositionClass, Where, parse
@@ -52,12 +54,14 @@ class PathSet:
         ['tok 0.0 1.0', 'tok 0.1 1.0']
     """
 
-    def __init__(self, graph: Graph, automaton: Automaton, pattern: str, rule_given: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, automaton: Automaton, pattern: str, rule_given: bool = True, checked: bool = False
+    ) -> None:
         self.names = tuple(automaton.names())
-        self.graph = graph_for(self.names, graph)
+        self.graph = graph if checked else graph_for(self.names, graph)
         self.automaton, self.pattern = automaton, pattern
         self.rule_given = rule_given  # if not, the set takes the rule of the run that it meets
-        self._lattices: dict[tuple[PositionClass, ...], lattice.Lattice] = {}
+        self._lattices: dict[tuple[PositionClass, ...], Lattice] = {}
 
     def __paths__(self) -> PathSet:
         return self
@@ -80,14 +84,19 @@ class PathSet:
     def positions(self) -> frozenset[Where]:
         return frozenset(name.positions for name in self.names if name.positions)
 
-    def lattice(self, classes: Sequence[PositionClass] = (True,), also: Sequence[Name] = ()) -> lattice.Lattice:
-        """With no classes of position given, a path is in if some positions might let it in."""
+    def lattice(self, classes: Sequence[PositionClass] = (True,), also: Sequence[Name] = ()) -> Lattice:
+        """Its lattice, for a run whose slots fall into these classes. The default ignores positions."""
         if also:
             return lattice.build(graph_for(also, self.graph), self.automaton, classes, also)
         key = tuple(classes)
         if key not in self._lattices:
             self._lattices[key] = lattice.build(self.graph, self.automaton, key)
         return self._lattices[key]
+
+    @cached_property
+    def outline(self) -> Lattice:
+        """A small lattice for counting, listing and printing, in which heads that the set treats alike are a range."""
+        return lattice.build(self.graph, self.automaton, (True,), join_heads=True)
 
     @property
     def rule(self) -> str:
@@ -104,14 +113,14 @@ class PathSet:
             >>> pa.expand("12x12").count()
             23298085122481
         """
-        return lattice.count(self.lattice())
+        return lattice.count(self.outline)
 
     def __bool__(self) -> bool:
-        return not self.lattice().empty
+        return not self.outline.empty
 
     def __iter__(self) -> Iterator[Path]:
         """By order, then by layer and head."""
-        return iter(Listing(self.lattice()))
+        return iter(Listing(self.outline))
 
     def __contains__(self, path: Paths) -> bool:
         path = unwrapped(path)
@@ -147,10 +156,10 @@ class PathSet:
         adopt = isinstance(other, PathSet) and other.rule_given and not self.rule_given
         graph = other.graph if isinstance(other, PathSet) and (adopt or other.graph.extras) else self.graph
         left, right = select(graph, self), select(graph, other)
-        chained = isinstance(left.automaton, Combination) and left.automaton.operator == operator
+        chained = isinstance(left.automaton, Combination) and left.automaton.formula.operator == operator
         text = f"{left.pattern if chained else f'({left.pattern})'} {operator} ({right.pattern})"
         automaton = combine(operator, left.automaton, right.automaton)
-        return PathSet(left.graph.splitting(right.graph.split), automaton, text, self.rule_given or adopt)
+        return PathSet(left.graph.splitting(right.graph.split), automaton, text, self.rule_given or adopt, checked=True)
 
     def __or__(self, other: Paths) -> PathSet:
         return self.combined("|", other)
@@ -237,7 +246,7 @@ def select(graph: Graph, paths: Paths | None, rule_given: bool = True) -> PathSe
 
 @lru_cache(maxsize=8)
 def _of_pattern(graph: Graph, text: str, rule_given: bool) -> PathSet:
-    """Remembered with its lattices, since every run asks for all paths, and a script asks one thing of many runs."""
+    """Cached, so that runs which ask for the same pattern share its lattices."""
     pattern = parse(text)
     return PathSet(graph, PatternAutomaton(pattern), EVERYTHING if pattern.is_everything else pattern.text, rule_given)
 
@@ -266,8 +275,11 @@ def _is_recorded(path: Path) -> bool:
 
 
 def _under_rule_of(graph: Graph, path: Path) -> Paths:
-    """A one-prompt path enters its heads by v. Where MLPs are steps, a recorded MLP output stands for all that leads
-    into it, and for the MLP's own constant."""
+    """The pattern that a `frozen` or `gate` path becomes under this graph's rule.
+
+    Its heads are entered by v. If it starts at an MLP's recorded output, and MLPs are steps here, it becomes all the
+    paths that lead into that MLP, and the one from the MLP's bias.
+    """
     rule = graph.rule
     if rule.uses_baseline and not changes_between_runs(path, graph):
         warn(f"{path.source} is the same in the prompt's run and the baseline's, so {path} changes nothing")

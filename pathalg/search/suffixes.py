@@ -92,7 +92,8 @@ def path_of(choices: list[int], transitions: Transitions, labels: Labels) -> Pat
     source = _source(maps[start].sources, taken[0][1])
     steps = tuple(_step(maps[n].blocks, number) for n, number, _ in taken[1:])
     positions = tuple(name for *_, label in taken if (name := labels.names[label]) is not None)
-    return Path(source, steps, transitions.lattice.graph.rule.name, positions or None)
+    graph = transitions.lattice.graph
+    return Path(source, steps, graph.rule.name, positions or None, graph.many_sources)
 
 
 def _source(owners: list[Sources], number: int) -> Node:

@@ -8,14 +8,13 @@ from typing import Any
 from sympy import MatrixExpr
 
 from pathalg.arguments import whole_number
-from pathalg.errors import brief, warn
-from pathalg.model.graph import ANY_QUESTION, lower
-from pathalg.model.nodes import Path
-from pathalg.model.rules import CONTRAST
-from pathalg.paths.selection import MAX_TERMS, PathSet, select
-from pathalg.symbolic.factored import factored
+from pathalg.model.graph import Graph
+from pathalg.model.kinds import Kind
+from pathalg.model.nodes import Path, node_of
+from pathalg.paths.selection import MAX_TERMS, PathSet
+from pathalg.symbolic.factored import equations, factored
 from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
-from pathalg.symbolic.terms import is_applied, term
+from pathalg.symbolic.terms import symbol_of
 from pathalg.text import counted, magnitude, visible
 
 LISTED_WHOLE, FIRST_TERMS = 200, 10
@@ -35,17 +34,11 @@ def shortest(paths: PathSet) -> Iterator[Path]:
 class Expansion:
     def __init__(self, paths: PathSet, limit: int | None = None) -> None:
         self.paths, self.count = paths, paths.count()
-        if not self.count and not paths.rule_given and select(lower(paths.graph.shape, CONTRAST, ANY_QUESTION), paths):
-            warn(
-                f"the set {brief(paths.pattern)} is empty under the frozen rule, but not under contrast, which a run "
-                'with a baseline has: give --rule contrast (rule="contrast")'
-            )
         self.limited = limit is not None
         default = self.count if self.count <= LISTED_WHOLE else FIRST_TERMS
         limit = default if limit is None else whole_number("the limit", limit, 0, MAX_TERMS)
-        applied = is_applied(paths.graph)
-        self.terms = [(path, term(path, applied)) for path in islice(paths, limit)]
-        self.factored = factored(paths.lattice())
+        self.terms = [(path, path.expr) for path in islice(paths, limit)]
+        self.factored = factored(paths.outline)
         self.unlisted = self.count - len(self.terms)
 
     @cached_property
@@ -54,15 +47,14 @@ class Expansion:
         if self.limited or not self.unlisted:
             return self.terms
         chosen = list(dict.fromkeys([*islice(shortest(self.paths), FIRST_TERMS), *(path for path, _ in self.terms)]))
-        applied = is_applied(self.paths.graph)
-        return [(path, term(path, applied)) for path in sorted(chosen[:FIRST_TERMS], key=lambda path: path.order)]
+        return [(path, path.expr) for path in sorted(chosen[:FIRST_TERMS], key=lambda path: path.order)]
 
     def text(self) -> str:
         graph = self.paths.graph
         subset = "" if self.paths.is_everything else f" in '{self.paths.pattern}'"
         title = f"{visible(graph.shape.name)}, {graph.rule} rule: {counted(self.count, 'path')}{subset}"
         lines = [*text_lines(title.split(" "), 2), ""]
-        product = [line for pieces in TEXT.equations("T", self.factored) for line in text_lines(pieces, 4)]
+        product = [line for pieces in equations(TEXT, self.factored) for line in text_lines(pieces, 4)]
         lines += product[:MAX_FACTORED_LINES]
         if len(product) > MAX_FACTORED_LINES:
             lines.append(f"… and {len(product) - MAX_FACTORED_LINES:,} more lines, which --format json has")
@@ -83,7 +75,7 @@ class Expansion:
     def latex(self) -> str:
         """The factored form, and then the terms."""
         rows = []
-        for left, first, *rest in LATEX.equations("T", self.factored):
+        for left, first, *rest in equations(LATEX, self.factored):
             rows += latex_rows(left.removesuffix(" ="), [f"= {first}", *rest])
         for i, (path, expr) in enumerate(self.shown):
             first, *rest = LATEX.pieces(expr)
@@ -100,7 +92,7 @@ class Expansion:
             "rule": paths.graph.rule.name,
             "pattern": paths.pattern,
             "count": self.count,
-            "factored": "\n".join(" ".join(pieces) for pieces in TEXT.equations("T", self.factored, folded=False)),
+            "factored": "\n".join(" ".join(pieces) for pieces in equations(TEXT, self.factored, folded=False)),
             "paths": [
                 {"path": str(path), "order": path.order, "term": TEXT(expr), "latex": LATEX(expr)}
                 for path, expr in self.terms
@@ -108,20 +100,26 @@ class Expansion:
         }
 
     def group(self, order: int) -> str:
-        direct = "direct path" + "s" * (sum(path.order == 0 for path, _ in self.shown[:LISTED_WHOLE]) > 1)
-        return {0: direct, 1: "heads", 2: "virtual heads"}.get(order, f"virtual heads of order {order}")
+        """The title of the listed terms of one order."""
+        listed = {path for path, _ in (*self.terms, *self.shown) if path.order == order}
+        if order < 2:
+            return "heads" if order else "direct path" + "s" * (len(listed) > 1)
+        if not all(map(_is_virtual_head, listed)):
+            return f"compositions of {order} heads"
+        return "virtual heads" + f" of order {order}" * (order > 2)
 
     def _legend(self) -> str:
         graph = self.paths.graph
         parts = []
         if graph.rule.mlps_are_steps:
-            ports = "Q, K and V enter a head by that port" if graph.rule.uses_baseline else "V crosses a head"
-            layers = dict.fromkeys(layer.kind for layer in graph.shape.layers if layer.kind.role != "head")
-            crossings = [f"{kind.symbol} crosses {_one(kind.noun)}" for kind in layers]
-            parts.append(", ".join(["E embeds", *[ports] * bool(graph.shape.n_heads), *crossings, "and U unembeds."]))
+            parts.append(", ".join(["E embeds", *_crossings(graph), "and U unembeds."]))
         if graph.split:
-            parts.append("In M, m and F, a second number names a neuron or a feature, and a range is a sum.")
-        if is_applied(graph):
+            nodes = (node_of(item) for stage in graph.stages for item in (*stage.sources, *stage.steps))
+            nouns = dict.fromkeys(_one(node.kind.noun) for node in nodes if node.is_part)
+            parts.append(
+                f"In a superscript, what follows the dot is {' or '.join(['a head', *nouns])}, and a range is a sum."
+            )
+        if graph.many_sources:
             names = {
                 "tok": "t is the one-hot tokens",
                 "pos": "p the positions",
@@ -140,6 +138,28 @@ class Expansion:
             ]
             parts.append(", ".join(meanings) + ".")
         return " ".join(parts)
+
+
+def _is_virtual_head(path: Path) -> bool:
+    """The paper keeps the name for heads that follow one another directly, through their values."""
+    heads = [i for i, step in enumerate(path.steps) if step.is_head]
+    return all(step.is_head and step.port == "v" for step in path.steps[heads[0] : heads[-1] + 1])
+
+
+def _crossings(graph: Graph) -> Iterator[str]:
+    """What the operator of each kind of layer, and of each of its ports, stands for."""
+    ports: dict[Kind, dict[str, None]] = {}
+    for layer in graph.shape.layers:
+        ports.setdefault(layer.kind, {}).update(dict.fromkeys(layer.ports_under(graph.rule)))
+    for kind, own in ports.items():
+        *others, last = (symbol_of(kind, port) for port in own)
+        if not others:
+            yield f"{last} crosses {_one(kind.noun)}"
+        elif "" in own:
+            yield f"{kind.symbol} crosses {_one(kind.noun)}"
+            yield from (f"{symbol_of(kind, port)} enters one by its port {port}" for port in own if port)
+        else:
+            yield f"{', '.join(others)} and {last} enter {_one(kind.noun)} by that port"
 
 
 def _one(noun: str) -> str:

@@ -4,14 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sympy import Identity, KroneckerProduct, MatAdd, MatrixExpr, MatrixSymbol, Tuple
+from sympy import Identity, MatAdd, MatrixExpr, Tuple
 
 from pathalg.paths.lattice import DEAD, Lattice, State, sweep
-from pathalg.symbolic.terms import D, N, is_applied, operator, product, source_term, summed, unembedding, zero
+from pathalg.symbolic.matrices import KroneckerProduct, MatrixSymbol
+from pathalg.symbolic.printers import LATEX, TEXT, Printer
+from pathalg.symbolic.terms import D, N, operator, product, source_term, summed, unembedding, zero
 
 
 class Where(MatrixExpr):  # type: ignore[misc]
-    """An expression, then (name, value) for each stream that it abbreviates, from the input on."""
+    """An expression with abbreviations, as in "T = U x_1, where x_1 = …".
+
+    Its arguments are the expression, and then a (name, value) for each abbreviation, from the input on.
+    """
 
     @property
     def shape(self) -> Any:
@@ -27,20 +32,25 @@ class Where(MatrixExpr):  # type: ignore[misc]
             values[name] = value.xreplace(values)
         return self.args[0].xreplace(values)
 
-    def _sympystr(self, _printer: object) -> str:
-        from pathalg.symbolic.printers import TEXT
+    def _eval_expand_basic(self, **_: object) -> MatrixExpr:
+        return self.doit()
 
-        return "\n".join(" ".join(pieces) for pieces in TEXT.equations("T", self))
+    def _sympystr(self, _printer: object) -> str:
+        return "\n".join(" ".join(pieces) for pieces in equations(TEXT, self))
 
     def _latex(self, _printer: object) -> str:
-        from pathalg.symbolic.printers import LATEX
-
-        lines = (" ".join(pieces) for pieces in LATEX.equations("T", self))
+        lines = (" ".join(pieces) for pieces in equations(LATEX, self))
         return "\\begin{gathered}" + " \\\\ ".join(lines) + "\\end{gathered}"
 
 
+def equations(printer: Printer, form: MatrixExpr, folded: bool = True) -> list[list[str]]:
+    """A factored form as printed equations: T, and then the streams that it abbreviates, from the output back."""
+    body, *named = form.args if isinstance(form, Where) else [form]
+    return printer.equations([("T", body), *((printer(name), value) for name, value in reversed(named))], folded)
+
+
 def factored(lattice: Lattice) -> MatrixExpr:
-    graph, applied = lattice.graph, is_applied(lattice.graph)
+    graph, applied = lattice.graph, lattice.graph.many_sources
     if lattice.empty:
         return zero(graph)
     identity = Identity(N * D)

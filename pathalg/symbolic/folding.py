@@ -18,7 +18,7 @@ class Block:
 
 
 def fold(items: Sequence[Pieces]) -> Iterator[Block]:
-    """Items come from the last layer down. Where some of them recur in each next layer, they are one block."""
+    """Group factors or equations, given from the last layer down, into blocks that repeat from layer to layer."""
     start = 0
     while start < len(items):
         sizes = range(1, min(LONGEST_BLOCK, (len(items) - start) // LEAST_LAYERS) + 1)
@@ -40,7 +40,7 @@ def _recurring(items: Sequence[Pieces], size: int) -> Block | None:
 
 
 def _for_any_layer(items: Sequence[Pieces], layer: int) -> list[Pieces]:
-    """Streams are numbered in order, so if each layer defines n of them, x_k is x_{nL + c}."""
+    """One layer's items, with L for its number. If each layer defines n streams, x_k becomes x_{nL + c}."""
 
     def stream(match: re.Match[str]) -> str:
         offset = int(match[1] or match[2]) - len(items) * layer

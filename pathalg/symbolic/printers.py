@@ -1,13 +1,12 @@
 """Terms as Unicode text and as LaTeX. sympy's own printers reorder sums and mangle superscripts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Transpose
 
-from pathalg.symbolic.factored import Where
 from pathalg.symbolic.folding import fold
 
 TEXT_WIDTH, LATEX_WIDTH = 80, 60  # in characters that take room
@@ -46,14 +45,12 @@ class Printer:
         if isinstance(expr, MatrixSymbol):
             name, _, above = expr.name.partition("^")
             base, _, under = name.partition("_")
-            above = re.sub(r"(?<=\.)(rest|bias)$|(?<=\d)-(?=\d)", lambda word: self.upright.format(word[0]), above)
+            above = re.sub(r"(?<=\.)[a-z]+|(?<=\d)-(?=\d)", lambda word: self.upright.format(word[0]), above)
             return [base + (self.subscript.format(under) if under else "") + (f"^{{{above}}}" if above else "")]
         return [self.identity if isinstance(expr, Identity) else "0"]
 
-    def equations(self, name: str, expr: MatrixExpr, folded: bool = True) -> list[list[str]]:
-        """The expression, and then the streams that it abbreviates, from the output back."""
-        body, *named = expr.args if isinstance(expr, Where) else [expr]
-        sides = [(name, body), *((self(symbol), value) for symbol, value in reversed(named))]
+    def equations(self, sides: Sequence[tuple[str, MatrixExpr]], folded: bool) -> list[list[str]]:
+        """An equation for each name and value. If `folded`, what every layer repeats is written once."""
         printer = replace(self, folds=folded)
         equations = [[f"{left} =", *printer.pieces(right)] for left, right in sides]
         if not folded:
@@ -83,26 +80,35 @@ class Printer:
         return pieces
 
     def _addends(self, expr: MatAdd) -> Iterator[list[str]]:
-        """Addends that differ only in a run of one layer's heads become one sum over h."""
-        alike: dict[tuple[object, ...], list[tuple[int, list[str]]]] = {}
+        """The printed addends. Those that differ only in their head, and whose heads are in a row, become one Σ."""
+        indices: dict[tuple[str, tuple[str, ...], int], list[int]] = {}  # by layer, and text with h for the head
         for i, addend in enumerate(expr.args):
             pieces = self.pieces(addend)
-            heads = set(re.findall(r"\^\{(\d+)\.(\d+)\}", " ".join(pieces)))
-            of_units = isinstance(addend, MatrixSymbol) and addend.name[0] in "MmF"
-            if len(heads) == 1 and isinstance(addend, MatrixSymbol | KroneckerProduct) and not of_units:
-                layer, index = heads.pop()
-                alike.setdefault((layer, " ".join(pieces).replace(f"{layer}.{index}", "h")), []).append(
-                    (int(index), pieces)
-                )
-            else:
-                alike[i,] = [(0, pieces)]
-        for key, members in alike.items():
-            for _, numbered in groupby(enumerate(members), lambda pair: pair[1][0] - pair[0]):
-                run = [member for _, member in numbered]
+            if (heads := _heads_in(addend)) is None:
+                indices["", tuple(pieces), i] = []
+                continue
+            layer, first, last = heads
+            general = tuple(re.sub(r"\^\{(?:[^{}]|\{-\})*\}", "^{h}", piece) for piece in pieces)
+            indices.setdefault((layer, general, 0), []).extend(range(first, last + 1))
+        for (layer, general, _), members in indices.items():
+            if not members:
+                yield list(general)
+            for _, numbered in groupby(enumerate(members), lambda pair: pair[1] - pair[0]):
+                run = [index for _, index in numbered]
                 if len(run) < LEAST_RUN:
-                    yield from (pieces for _, pieces in run)
+                    yield from ([piece.replace("^{h}", f"^{{{layer}.{index}}}") for piece in general] for index in run)
                 else:
-                    yield [f"{self.sigma.format(key[0], run[0][0], run[-1][0])} {key[1]}"]
+                    yield [f"{self.sigma.format(layer, run[0], run[-1])} {' '.join(general)}"]
+
+
+def _heads_in(addend: MatrixExpr) -> tuple[str, int, int] | None:
+    """The layer, and the first and last index, if an addend is the operator of one head or of a range of heads."""
+    symbols = addend.args if isinstance(addend, KroneckerProduct) else [addend]
+    if not all(isinstance(symbol, MatrixSymbol) and symbol.name[0] not in "MmF" for symbol in symbols):
+        return None  # M, m and F number neurons and features
+    above, *others = {symbol.name.partition("^")[2] for symbol in symbols}
+    match = re.fullmatch(r"(\d+)\.(\d+)(?:-(\d+))?", above)
+    return (match[1], int(match[2]), int(match[3] or match[2])) if match and not others else None
 
 
 TEXT = Printer("Id", "⊗", "_{}", "ᵀ", "Σ_{{h∈{}.{}-{}}}", "Π_{{L={}…{}}}", " for L = {}…{}")

@@ -7,12 +7,13 @@ so a pair is the paper's A_q ⊗ A_k ⊗ W, which is evaluated as A_q t W tᵀ A
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from sympy import Identity, KroneckerProduct, MatrixExpr, MatrixSymbol, Transpose
+from sympy import Identity, MatrixExpr, Transpose
 
 from pathalg.model.graph import Graph, lower
 from pathalg.model.nodes import TOK, Node, Path
 from pathalg.model.rules import FROZEN
 from pathalg.model.shape import Shape
+from pathalg.symbolic.matrices import KroneckerProduct, MatrixSymbol
 from pathalg.symbolic.terms import W_E, D, N, ov, pattern, product
 
 FAMILIES = ("no composition", "Q-composition", "K-composition", "Q- and K-composition")

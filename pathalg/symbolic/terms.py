@@ -7,13 +7,14 @@ Otherwise it is a vector: its operator applied to its source.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 
-from sympy import Identity, KroneckerProduct, MatAdd, MatMul, MatrixExpr, MatrixSymbol, Symbol, ZeroMatrix
+from sympy import Identity, MatAdd, MatMul, MatrixExpr, Symbol, ZeroMatrix
 
 from pathalg.model.graph import Graph
+from pathalg.model.kinds import Kind
 from pathalg.model.nodes import PAST_THE_STREAM, TOK, Node, Path, Step
 from pathalg.model.rules import RULES, Rule
+from pathalg.symbolic.matrices import KroneckerProduct, MatrixSymbol
 
 N, D, V = (Symbol(name, integer=True, positive=True) for name in ("n_pos", "d_model", "d_vocab"))
 W_E, W_U = MatrixSymbol("W_E", D, V), MatrixSymbol("W_U", V, D)
@@ -26,9 +27,9 @@ def product(factors: Sequence[MatrixExpr]) -> MatrixExpr:
 
 
 def summed(addends: Sequence[MatrixExpr]) -> MatrixExpr:
-    """Unevaluated, which keeps the order: sympy would sort layer 10 before layer 2."""
+    """A sum in the order given. Left to itself, sympy would sort layer 10 before layer 2."""
     flat = [part for addend in addends for part in (addend.args if isinstance(addend, MatAdd) else [addend])]
-    return flat[0] if len(flat) == 1 else MatAdd(*flat)
+    return addends[0] if len(addends) == 1 else MatAdd(*flat)
 
 
 def pattern(head: object) -> MatrixSymbol:
@@ -45,17 +46,22 @@ def in_kronecker_form(rule: Rule) -> bool:
 
 
 def _named(symbol: str, node: Node) -> str:
-    """With the node's numbers as a superscript."""
+    """The symbol with the node's numbers as its superscript, as in M^3."""
     return f"{symbol}^{str(node).removeprefix(node.kind.letter)}" if node.kind.numbers else symbol
 
 
-@cache
 def operator(step: Step, rule: Rule) -> MatrixExpr:
+    """A range of heads is wrapped as a sum, so that it is bracketed as one."""
     if in_kronecker_form(rule):
-        return KroneckerProduct(pattern(step.node), ov(step.node))
-    kind, port = step.node.kind, step.port
-    symbol = port.upper() if step.is_head else f"{kind.symbol}_{port}" if port else kind.symbol
-    return MatrixSymbol(_named(symbol, step.node), N * D, N * D)
+        matrix = KroneckerProduct(pattern(step.node), ov(step.node))
+    else:
+        matrix = MatrixSymbol(_named(symbol_of(step.node.kind, step.port), step.node), N * D, N * D)
+    return MatAdd(matrix) if step.is_head and step.node.count > 1 else matrix
+
+
+def symbol_of(kind: Kind, port: str) -> str:
+    """Q for a head's query, M for an MLP, and M_r for a mixture's router."""
+    return port.upper() if kind.role == "head" else f"{kind.symbol}_{port}" if port else kind.symbol
 
 
 def unembedding(rule: Rule) -> MatrixExpr:
@@ -69,10 +75,6 @@ def source_term(source: Node, rule: Rule, applied: bool) -> MatrixExpr:
         return product([embedding, TOKENS]) if applied else embedding
     symbol = source.kind.symbol.lower() if source.is_component else source.kind.symbol  # a vector, and no operator
     return MatrixSymbol(_named(symbol, source), N * (V if source in PAST_THE_STREAM else D), 1)
-
-
-def is_applied(graph: Graph) -> bool:
-    return sum(len(stage.sources) for stage in graph.stages) > 1
 
 
 def term(path: Path, applied: bool = False) -> MatrixExpr:
@@ -91,9 +93,9 @@ def term(path: Path, applied: bool = False) -> MatrixExpr:
 
 
 def total(paths: Iterable[Path], graph: Graph) -> MatrixExpr:
-    applied = is_applied(graph)
+    applied = graph.many_sources
     return summed([term(path, applied) for path in paths] or [zero(graph)])
 
 
 def zero(graph: Graph) -> MatrixExpr:
-    return ZeroMatrix(N * V, 1 if is_applied(graph) else N * V)
+    return ZeroMatrix(N * V, 1 if graph.many_sources else N * V)

@@ -115,7 +115,7 @@ def _list(repository: str, options: dict[str, Any]) -> tuple[list[PurePath], dic
             cause = "it is no hub repository that you can read (a private one needs HF_TOKEN)"
         except Exception as error:  # the library passes on those of its HTTP client
             cause = f"the hub did not list its files ({reason(error)})"
-    offline = options | {"local_files_only": True}
+    offline: dict[str, Any] = options | {"local_files_only": True}
     try:
         root = Path(hub.snapshot_download(repository, allow_patterns=[], **offline))
     except (errors.LocalEntryNotFoundError, errors.HFValidationError):
