@@ -82,8 +82,17 @@ def read_text(file: PathLike) -> str:
 
 
 def parse_json(text: str, where: str) -> Any:
+    if not text.strip():
+        raise PathalgError(f"{where} is empty, and so is not valid JSON: save or fetch it again")
     try:
         return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        raise PathalgError(
+            f"{where} is not valid JSON at {place}, near {brief(near)} ({error.msg}). Remove any comment, code fence "
+            "or comma after a last item, or fetch it again"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise PathalgError(f"{where} is not valid JSON: {error}. Mend it or fetch it again") from None
 

@@ -91,6 +91,8 @@ REWRITE = {"prompt": "{} lies in", "subject": "Oslo", "target_true": {"str": "No
 ASKED, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 RECORDS = [
     ({"messages": [ASKED, REPLY]}, {"prompt": [ASKED], "target": "Hello"}),
+    ({"prompt": [ASKED], "completion": [REPLY]}, {"prompt": [ASKED], "target": "Hello"}),
+    ({"input_ids": [1, 2], "labels": [-100, 2]}, {"prompt": [1, 2]}),
     ({"messages": [ASKED]}, {"prompt": [ASKED]}),
     ({"messages": [ASKED, REPLY], "target": " there"}, {"prompt": [ASKED, REPLY], "target": " there"}),
     ({"query": "So", "choices": ["a b", "c"], "gold": 1}, {"prompt": "So", "target": " c", "versus": " a b"}),

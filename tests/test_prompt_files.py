@@ -71,6 +71,17 @@ def test_plain_lines_are_prompts(tmp_path):
     assert [row.cells for row in read_rows(tmp_path / "a.txt")] == [{"prompt": " one, two"}, {"prompt": "text"}]
 
 
+@pytest.mark.parametrize("lines", [["1,2,3", "4,5,6"], ["Mon,Tue", "Wed,Thu"], ["Hello", "[a] b", '{"a": 1}']])
+def test_lines_with_commas_and_brackets_are_still_prompts(lines, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert [row.cells["prompt"] for row in read_rows(tmp_path / "a.txt")] == lines
+
+
+def test_quotes_that_are_doubled_belong_to_the_answer(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,target\nHe said," ""no"""\n')
+    assert read_rows(tmp_path / "a.csv")[0].cells["target"] == ' "no"'
+
+
 def test_a_text_file_may_have_a_header(tmp_path):
     (tmp_path / "a.txt").write_text('prompt\n"one, ""two"""\n')
     assert [row.cells for row in read_rows(tmp_path / "a.txt")] == [{"prompt": 'one, "two"'}]
@@ -106,6 +117,18 @@ def test_id_columns_give_what_the_same_ids_do(tmp_path):
         ("a.csv", b"prompt,baseline,target\nA, B, C\n", "row 2 has a space after each"),
         ("a.txt", b"sentence\tword\nA\tB\n", "no header"),
         ("a.txt", b'{"prompt": "A"}\n', "end its name with .jsonl"),
+        ("a.txt", b'[\n {"prompt": "A"},\n {"prompt": "B"}\n]\n', "looks like JSON"),
+        ("a.txt", b'["A B", "B C"]', "looks like JSON"),
+        ("a.txt", b"sentence,word\nA B,C\n", "looks like a header"),
+        ("a.txt", b"Sentences\nA B\n", "looks like a header"),
+        ("a.csv", b'prompt,target\nA, " B"\n', "row 2 has a space before the quotes"),
+        ("a.csv", b"```\nprompt,target\nA,B\n```\n", "row 4 has 1 cells.*```"),
+        ("a.csv", b"", "no rows"),
+        ("a.json", b"", "is empty"),
+        ("a.json", b'[\n{"prompt": "A"},\n// more\n]', "line 3, column 1, near .*// more"),
+        ("a.csv", b"prompt,expected\nA,B\n", "'expected' seems to hold the answers"),
+        ("a.json", b'[{"prompt": "A", "choices": ["B", "C"], "answer": 1}]', "target= .choices.answer.."),
+        ("a.json", b'[{"input": "A", "output": "B", "text": "A B"}]', "seems to hold the answers"),
         ("a.xls", b"\xd0\xcf", "save it as"),
         ("a.xlsx", b"PK", "cannot be read as a workbook"),
         ("a.xlsx", workbook(a=[["prompt"], ["A"]], b=[["text"], ["B"]]), "sheets 'a', 'b'"),

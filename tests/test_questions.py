@@ -125,7 +125,7 @@ def test_a_bad_question_is_refused(question, says):
 
 def blanks(run):
     """The baseline as text, with _ for each token that is the mean embedding."""
-    return "".join("_" if token == "<mean>" else token for token in pa.rank(run, top=1).to_dict()["baseline_tokens"])
+    return "".join("_" if token == "<mean>" else token for token in run.question.baseline_tokens)
 
 
 @pytest.mark.parametrize(
@@ -164,3 +164,8 @@ def test_a_space_at_the_end_of_a_prompt_moves_to_its_answers():
     assert str(pa.trace("two-layer", prompt + " ", "ship", {"house", "room"}, baseline + " ")) == str(right)
     harness = pa.trace("two-layer", data=[{"context": prompt + " ", "continuation": "ship"}])
     assert harness.output == pa.trace("two-layer", prompt, " ship").output
+
+
+def test_no_break_spaces_are_kept_and_pointed_out():
+    with pytest.warns(pa.PathalgWarning, match="row 2: the prompt has only no-break spaces"):
+        pa.trace("two-layer", ["It was\xa0a green", "It\xa0was\xa0a\xa0green"])

@@ -177,6 +177,12 @@ class Reader:
                 f"the {what} ends in a space, which is a token of its own. It is taken as typed, but the space "
                 "usually starts the next token, as in ' Mary'",
             )
+        if "\xa0" in text and " " not in text:
+            self._warn(
+                "no-break",
+                f"the {what} has only no-break spaces, as text that is copied from a web page may. They are taken as "
+                "typed, but make other tokens than ordinary spaces do",
+            )
         bos = self.model.default_bos() if self.bos is None else self.model.bos() if self.bos else None
         if self.bos and bos is None:
             raise PathalgError(f"{self.model.name} names no BOS token: leave out --bos")

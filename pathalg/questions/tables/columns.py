@@ -24,7 +24,9 @@ Plan = dict[str, str]  # our column -> its source
 _PUBLISHED = {source for layout in LAYOUTS for source in layout.columns.values()}
 _MASKS = ("attention_mask", "mask")
 _ZEROS_AND_ONES = re.compile(r"(?i)(?:[\s\[\](),01]|true|false)+")
-_ANSWER_TEXT = re.compile(r"(^|_)(answers?|labels?|targets?|completions?|continuation|output|response|gold)($|_)")
+_ANSWER_TEXT = re.compile(
+    r"(^|_)(answers?|labels?|targets?|completions?|continuation|output|response|gold|expected|next|chosen|truth)($|_)"
+)
 _ANSWER_IDS = ("_idx", "_token_id", "answer_id", "label_id")
 _ROW_NUMBERS = re.compile(r"(row|example|sample|item|prompt|template|case|pair)_idx|unnamed:_\d+|")
 
@@ -110,7 +112,8 @@ class Columns:
         if "target" in first.cells or "target" in self.given:
             return
         unread = [name for name in first.record if name in first.unread and not _ROW_NUMBERS.fullmatch(folded(name))]
-        if flags := _likely_flags(unread):
+        unread = [name for name in unread if not _labels_each_id(first.record[name], first.cells["prompt"])]
+        if flags := _likely_flags(unread, first.record):
             raise PathalgError(
                 f"{data} has no column called target, and one of {listing(unread)} seems to hold the answers: name "
                 f"it, as in {flags}. To explain the model's top prediction, remove that column"
@@ -206,7 +209,10 @@ def column_flag(name: str, source: str) -> str:
 
 
 def _layout(row: dict[str, Any]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if all(has(row, mark) for mark in layout.marks)), None)
+    for layout in LAYOUTS:
+        if all(has(row, mark) for mark in layout.marks) and not any(has(row, mark) for mark in layout.unless):
+            return layout
+    return None
 
 
 def _names_in(sources: Iterable[str]) -> set[str]:
@@ -242,7 +248,12 @@ def _phrase(source: str) -> str:
     return f'the template "{source}"' if is_template(source) else f"the column {source.strip()}"
 
 
-def _likely_flags(unread: list[str]) -> str | None:
+def _labels_each_id(value: Any, prompt: Any) -> bool:
+    """Training data has columns, such as `labels`, with an entry for each token. They hold no answer."""
+    return isinstance(prompt, list) and isinstance(value := plain(value), list) and len(value) == len(prompt) > 1
+
+
+def _likely_flags(unread: list[str], record: dict[str, Any]) -> str | None:
     """Flags that can be pasted, if a column's name suggests answers. A rival is named after its answer, as with
     country_idx and wrong_country_idx."""
     if ids := [name for name in unread if folded(name).endswith(_ANSWER_IDS)]:
@@ -251,6 +262,7 @@ def _likely_flags(unread: list[str]) -> str | None:
         return " ".join([column_flag("target_id", target), *(column_flag("versus_id", name) for name in rivals[:1])])
     for name in unread:
         if _ANSWER_TEXT.search(folded(name)):
-            spaced = column_flag("target", f" {{{name}}}")
-            return f"{column_flag('target', f'{{{name}}}')}, or {spaced} to put a space before it"
+            source = f"choices[{name}]" if "choices" in unread and str(record[name]).isdecimal() else name
+            spaced = column_flag("target", f" {{{source}}}")
+            return f"{column_flag('target', f'{{{source}}}')}, or {spaced} to put a space before it"
     return None

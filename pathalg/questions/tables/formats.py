@@ -11,6 +11,9 @@ from pathalg.questions.tables.objects import Records, as_record, object_records
 from pathalg.questions.tables.sheets import QUOTED_CELL, delimited_records, find_header, no_header, workbook_records
 
 _TABLES, _JSON, _TEXT = (".csv", ".tsv", ".tab"), (".json", ".jsonl", ".ndjson"), (".txt", ".text", "")
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*[\[{]?|\{)\s*(\{\s*)?"')
+_NAMES = re.compile(r"[^\W\d]\w*([,;|])\w+(\1\w+)*")  # such as sentence,word
+_PROMPT_TITLE = re.compile(r"(?i)(prompt|text|sentence|input|question|query|context)s?\s*")
 
 
 def file_records(file: PathLike, columns: Columns) -> Records:
@@ -45,10 +48,10 @@ def _lines(file: str, text: str) -> Records:
     """A prompt on each line, unless the lines look like a table or like JSON."""
     lines = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     as_typed = "If the lines are prompts just as they are written, save them as JSON"
-    if lines and all(re.search(r"\S *\t", line) for line in lines.values()):
-        raise PathalgError(f"{no_header(file, next(iter(lines.values())))}. Every line has a tab. {as_typed}")
-    if lines and all(re.fullmatch(r'\s*\{\s*".*\}\s*', line) for line in lines.values()):
-        raise PathalgError(f"{file} has a JSON object on each line: end its name with .jsonl")
+    if _STARTS_AS_JSON.match(text) and text.rstrip().endswith(("}", "]")):
+        raise PathalgError(f"{file} looks like JSON: end its name with .jsonl or .json")
+    if lines and (sign := _sign_of_a_table(*lines.values())):
+        raise PathalgError(f"{no_header(file, next(iter(lines.values())))}. {sign}. {as_typed}")
     wrapped = [n for n, line in lines.items() if QUOTED_CELL.fullmatch(line)]
     for n in wrapped:
         if len(wrapped) == len(lines) or re.search('[,;\t"]', lines[n][1:-1]):
@@ -57,6 +60,15 @@ def _lines(file: str, text: str) -> Records:
                 f"the file as a table, without those quotes, add a first line that says prompt. {as_typed}"
             )
     return ((f"{file}, line {n}", [("prompt", line)]) for n, line in lines.items())
+
+
+def _sign_of_a_table(first: str, *rest: str) -> str | None:
+    if all(re.search(r"\S *\t", line) for line in (first, *rest)):
+        return "Every line has a tab"
+    names = _NAMES.fullmatch(first)
+    if rest and (_PROMPT_TITLE.fullmatch(first) or (names and all(names[1] in line and " " in line for line in rest))):
+        return "The first line looks like a header"
+    return None
 
 
 def _json(file: str, text: str, whole: bool, columns: Columns) -> Records:

@@ -18,6 +18,7 @@ class Layout:
     marks: tuple[str, ...]
     columns: dict[str, str]
     continued: str | None = None  # the prompt, if it is another when the user has chosen the target
+    unless: tuple[str, ...] = ()  # columns that show rows to have some other layout
 
 
 def derived_cells(row: dict[str, Any]) -> dict[str, Any]:
@@ -115,11 +116,12 @@ LAYOUTS = (
     Layout(("context", "continuation"), {"prompt": "context", "target": " {continuation}"}),
     Layout((_OTHER_CHOICE,), {"prompt": "query", "target": f" {{{_GOLD_CHOICE}}}", "versus": f" {{{_OTHER_CHOICE}}}"}),
     Layout(("choices", "gold"), {"prompt": "query", "target": f" {{{_GOLD_CHOICE}}}"}),
-    # Word pairs, whose prompt is a template of the user's
-    Layout(("input", "output"), {"target": " {output}"}),
+    # Word pairs, whose prompt is a template of the user's. In instruction data, `text` already holds the output.
+    Layout(("input", "output"), {"target": " {output}"}, unless=("text",)),
     # Chats
     Layout((_REPLY,), {"prompt": _BEFORE_REPLY, "target": _REPLY}, continued=_CHAT),
     Layout((_CHAT,), {"prompt": _CHAT}),
+    Layout(("completion.0.content",), {"target": "completion.0.content"}, unless=("completion.1",)),
     # transformers
     Layout(("input_ids",), {"ids": "input_ids"}),
 )

@@ -30,6 +30,8 @@ class Header(NamedTuple):
 
 
 def no_header(file: str, first_row: str) -> PathalgError:
+    if not first_row:
+        return PathalgError(f"{file} has no rows: give a header and at least one prompt")
     return PathalgError(
         f"{file} has no header with a prompt column: row 1 is {brief(first_row, 200)}. Name the columns prompt, "
         "baseline, target and versus, or say which of the header's names is the prompt with --column prompt=SOURCE"
@@ -64,6 +66,13 @@ def delimited_records(file: str, text: str, header: Header, columns: Columns) ->
         raise PathalgError(
             f"{file}, row {line if _is_spaced(names) else body[0][0]} has a space after each {separator!r}, and a "
             "space that starts a cell is part of its token: remove those spaces, except where an answer needs one"
+        )
+    # After a space, a quote opens no cell and stays in the text. In a cell that is properly quoted it is doubled.
+    half_quoted = set(re.findall(re.escape(separator) + r'( +"[^"\n]+")', text))
+    for n, cell in ((n, cell) for n, cells in body for cell in cells if cell in half_quoted):
+        raise PathalgError(
+            f"{file}, row {n} has a space before the quotes of {brief(cell)}, which would make them part of the text: "
+            f"put the quotes right after the {separator!r}, and double any that belong inside"
         )
     repair = f"fill every column, and put double quotes round any cell with {separator!r} in it"
     return _under_header(file, names, body, repair)
@@ -140,7 +149,9 @@ def _under_header(file: str, names: list[str], rows: Iterable[NumberedRow], repa
         if [folded(str(cell)) for cell in cells[:width]] == folded_names:
             raise PathalgError(f"{where} repeats the header: remove it")
         if len(cells) < width or not _is_blank(cells[width:]):
-            raise PathalgError(f"{where} has {len(cells)} cells, and the header has {width}: {repair}")
+            raise PathalgError(
+                f"{where} has {len(cells)} cells, and the header has {width}. It ends in {brief(cells[-1])}: {repair}"
+            )
         yield where, list(zip(names, cells, strict=False))
 
 
