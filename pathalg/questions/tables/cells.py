@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
@@ -47,6 +48,20 @@ def members(value: Any) -> Any:
         return value
 
 
+def unwritten(value: Any) -> Any:
+    """A nested row that was saved as CSV has its objects and lists written out as text."""
+    if not isinstance(value, str) or not value.startswith(("{", "[")):
+        return plain(value)
+    if (listed := members(value)) is not value:  # numpy's lists have no commas, so Python would join their texts
+        return listed
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about text that is no Python
+            return ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+
+
 def parse_ids(value: Any, what: str) -> list[int]:
     """Whole numbers, as a list or as text such as 5,8,3. A spreadsheet may have written 5 as 5.0."""
     words = re.split(r"[\s,]+", value.strip(" \t[](){},")) if isinstance(value, str) else value
@@ -71,7 +86,9 @@ def checked(name: str, value: Any, source: str) -> Any:
         if more:
             raise PathalgError(f"{source} is {brief(value)}: give one whole number")
         return position
-    if isinstance(value, str) or (name in ("prompt", "baseline") and is_chat(value)):
+    if name in ("prompt", "baseline") and is_chat(messages := unwritten(value)):
+        return messages
+    if isinstance(value, str):
         return value
     if isinstance(value, list):
         if name != "mask" and all(map(is_id, value)):

@@ -13,7 +13,7 @@ from typing import Any
 
 from pathalg.arguments import choose
 from pathalg.errors import PathalgError, brief, warn
-from pathalg.questions.tables.cells import checked, is_chat, is_empty, plain
+from pathalg.questions.tables.cells import checked, is_chat, is_empty, plain, unwritten
 from pathalg.questions.tables.layouts import LAYOUTS, Layout, derived_cells
 from pathalg.questions.tables.names import AS_IDS, CELLS, COMMON, OWN
 from pathalg.questions.tables.sources import columns_named, folded, has, is_template, listing, look_up
@@ -250,7 +250,7 @@ def _phrase(source: str) -> str:
 
 def _labels_each_id(value: Any, prompt: Any) -> bool:
     """Training data has columns, such as `labels`, with an entry for each token. They hold no answer."""
-    return isinstance(prompt, list) and isinstance(value := plain(value), list) and len(value) == len(prompt) > 1
+    return isinstance(prompt, list) and isinstance(value := unwritten(value), list) and len(value) == len(prompt) > 1
 
 
 def _likely_flags(unread: list[str], record: dict[str, Any]) -> str | None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pathalg.questions.tables.cells import is_chat, members
-from pathalg.questions.tables.sources import folded, unwritten
+from pathalg.questions.tables.cells import is_chat, members, unwritten
+from pathalg.questions.tables.sources import folded
 
 # Cells that no source can name, which `derived_cells` adds to a row. The heading shows these names.
 _CHAT, _BEFORE_REPLY, _REPLY = "messages[:]", "messages[:-1]", "messages[-1].content"

@@ -7,7 +7,6 @@ choices.label[answerKey]    the entry whose place or name another cell gives
 "{template % subject}"      the text of one cell, with another in place of its {}
 """
 
-import ast
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -15,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from pathalg.errors import PathalgError, brief
-from pathalg.questions.tables.cells import is_empty, is_id, members, plain
+from pathalg.questions.tables.cells import is_empty, is_id, members, plain, unwritten
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _INDEXED = re.compile(r"([^\[\]]+)\[([^\[\]]+)\]")
@@ -108,15 +107,3 @@ def _entry(holder: Any, key: str, path: str) -> Any:
 
 def _name_in(holder: Mapping[Any, Any], name: str) -> Any:
     return name if name in holder else next((key for key in holder if folded(str(key)) == folded(name)), None)
-
-
-def unwritten(value: Any) -> Any:
-    """A nested row that was saved as CSV has its objects and lists written out as text."""
-    if not isinstance(value, str) or not value.startswith(("{", "[")):
-        return plain(value)
-    if (listed := members(value)) is not value:  # numpy's lists have no commas, so Python would join their texts
-        return listed
-    try:
-        return ast.literal_eval(value)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return value
