@@ -129,7 +129,7 @@ def test_a_damaged_file_is_refused_by_its_cause(change, message, tmp_path):
 def test_names_label_a_saved_explanation():
     explanation = pa.read(fixture_of("explanation"))
     assert "looks back" in pa.render(explanation, names={"looks back": "0.0"}).source
-    with pytest.raises(pa.PathalgError, match="no head 7.0"):
+    with pytest.raises(pa.PathalgError, match="no head 7"):
         pa.render(explanation, names={"looks back": "7.0"})
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
 from typing import Annotated, ClassVar
 
 import torch
@@ -105,22 +105,24 @@ def composition(model: ModelLike, *, top: int = 20, offset: int = 0) -> Composit
     model = load(model)
     shape = model.shape
     top = whole_number("top", top, 1, MAX_PAIRS)
-    if shape.n_layers < 2:
-        raise PathalgError(f"composition needs two layers, and {shape.name} has {shape.n_layers}: try two-layer")
-    if (count := 3 * shape.n_heads**2 * shape.n_layers * (shape.n_layers - 1) // 2) > MAX_PAIRS:
+    layers = shape.of("head")
+    if len(layers) < 2:
+        raise PathalgError(f"composition needs two layers of heads, and {shape.name} has {len(layers)}: try two-layer")
+    if (count := len(PORTS) * sum(a.n_units * b.n_units for a, b in combinations(layers, 2))) > MAX_PAIRS:
         raise PathalgError(f"{counted(count, 'pair')} are over the limit of {MAX_PAIRS:,}: use the matrix command")
-    weights, heads = Folded(model, offset), range(shape.n_heads)
+    weights = Folded(model, offset)
     earlier: list[Tensor] = []
     pairs: list[Record] = []
-    for layer in track(range(shape.n_layers), "composition"):
-        (q, k, v), o = (weights.readers(layer, port) for port in PORTS), weights.writers(layer)
+    for layer in track(layers, "composition"):
+        (q, k, v), o = (weights.readers(layer.layer, port) for port in PORTS), weights.writers(layer.layer)
         later = torch.cat([_thin(k, q.mT), _thin(q, k.mT), _thin(o.mT, v.mT)])  # [port · head, d_head, d_model]
-        for first, written in enumerate(earlier):
+        for first, written in zip(layers, earlier, strict=False):
             inner = times(written.flatten(0, 1), later.flatten(0, 1)).view(*written.shape[:2], *later.shape[:2])
             scores = inner.square_().sum(3).sum(1).sqrt().flatten().tolist()
+            names = product(map(str, first.nodes), PORTS, map(str, layer.nodes))
             pairs += [
-                {"from": f"{first}.{a}", "to": f"{layer}.{b}", "port": port, "score": score}
-                for (a, port, b), score in zip(product(heads, PORTS, heads), scores, strict=True)
+                {"from": a, "to": b, "port": port, "score": score}
+                for (a, port, b), score in zip(names, scores, strict=True)
             ]
         earlier.append(_thin(v, o))
     pairs.sort(key=lambda pair: -pair["score"])

@@ -23,7 +23,6 @@ from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
 from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
-from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_heads
 from pathalg.progress import track
@@ -217,21 +216,23 @@ def heads(model: ModelLike, head: str | None = None, *, offset: int = 0) -> Head
     model = load(model)
     weights = Folded(model, offset)
     shape = weights.model.shape
-    if not shape.n_layers:
+    if not shape.heads:
         raise PathalgError(f"{shape.name} has no heads: try the bigrams command, or one-layer")
     chosen = None if head is None else parse_heads(head, shape)
     ids, period = _repeats(model, SEQUENCES, PERIOD)
     if period < 2:
         raise PathalgError(f"{model.name}'s context or vocabulary is too small to repeat two tokens")
-    looks, streams = _looks_by_layer(weights.raw, ids, period)
+    looks, streams = _looks_by_head(weights.raw, ids, period)
     pairs = zip(streams, ids.to(streams.device), strict=True)
     losses = torch.stack([F.cross_entropy(logits(weights.network, x[:-1]), i[1:], reduction="none") for x, i in pairs])
     round_trip, overlap = weights.W_U @ weights.W_E, weights.W_E.T @ weights.W_E
     records, eigenvalues = [], {}
 
-    def add(virtual: tuple[Node, ...], values: Tensor, look: Tensor, match: float | None, via: Node | None) -> None:
+    def add(
+        virtual: tuple[Node, ...], values: Tensor, look: list[float], match: float | None, via: Node | None
+    ) -> None:
         name, eigenvalues[virtual] = " ".join(map(str, virtual)), values.cpu()
-        scores = {"copying": float(positivity(values)), **dict(zip(LOOKS, look.tolist(), strict=True))}
+        scores = {"copying": float(positivity(values)), **dict(zip(LOOKS, look, strict=True))}
         records.append({"head": name, **scores, "induction_qk": match, "via": via and str(via)})
 
     if chosen is not None and len(chosen) > 1:
@@ -240,18 +241,19 @@ def heads(model: ModelLike, head: str | None = None, *, offset: int = 0) -> Head
             virtual_pattern(head_patterns(weights.raw, ids.tolist(), chosen)[0], chosen),
         )
         values = eigvals(ov.right @ round_trip @ ov.left)
-        add(chosen, values, _looks(pattern[:, None], period)[0], None, None)
-    for layer in track(range(shape.n_layers), "heads") if not records else ():
+        add(chosen, values, _looks(pattern[:, None], period)[0].tolist(), None, None)
+    for described in track(shape.of("head"), "heads") if not records else ():
+        layer = described.layer
         copies = eigvals(weights.writers(layer) @ round_trip @ weights.readers(layer, "v"))
-        via, matches = None, [None] * shape.n_heads
-        if layer:
+        via, matches = None, [None] * described.n_units
+        if earlier := [node for node in looks if node.layer < layer]:
             # The induction term is W_E W_QK (W_E W_OV^via)ᵀ: does a query match the token before its key?
-            via = Node(HEAD, *divmod(int(torch.cat(looks[:layer])[:, 0].argmax()), shape.n_heads))
+            via = max(earlier, key=lambda node: looks[node][0])
             keys = weights.ov((via,)).dense() @ weights.readers(layer, "k")
             matches = positivity(eigvals(keys.mT @ overlap @ weights.readers(layer, "q"))).tolist()
-        for h in range(shape.n_heads):
-            if chosen in (None, (Node(HEAD, layer, h),)):
-                add((Node(HEAD, layer, h),), copies[h], looks[layer][h], matches[h], via)
+        for node in described.nodes:
+            if chosen in (None, (node,)):
+                add((node,), copies[node.index], looks[node], matches[node.index], via)
     about = [f"{shape.name}: heads, on {SEQUENCES} sequences of {period} random tokens, repeated", *weights.notes()]
     first, again = losses[:, :-period], losses[:, -period + 1 :]
     return Heads(
@@ -270,22 +272,21 @@ def quick_roles(model: Model, weights: Weights) -> dict[Node, str]:
     """The heads whose attention earns them a name, on one short sequence. The model remembers them."""
     if model.head_roles is None:
         ids, period = _repeats(model, 1, QUICK_PERIOD)
-        looks = _looks_by_layer(weights, ids, period)[0] if period >= LEAST_PERIOD else []
+        looks = _looks_by_head(weights, ids, period)[0] if period >= LEAST_PERIOD else {}
         model.head_roles = {
-            Node(HEAD, layer, h): role
-            for layer, by_head in enumerate(looks)
-            for h, scores in enumerate(by_head.tolist())
-            if (role := role_of(dict(zip(LOOKS, scores, strict=True))))
+            head: role for head, scores in looks.items() if (role := role_of(dict(zip(LOOKS, scores, strict=True))))
         }
     return model.head_roles
 
 
-def _looks_by_layer(weights: Weights, ids: Tensor, period: int) -> tuple[list[Tensor], Tensor]:
-    """With the last stream."""
-    looks: list[Tensor] = []
+def _looks_by_head(weights: Weights, ids: Tensor, period: int) -> tuple[dict[Node, list[float]], Tensor]:
+    """Each head's scores, as LOOKS names them, and the last residual stream."""
+    looks: dict[Node, list[float]] = {}
 
     def keep(caches: list[Cache]) -> None:
-        looks.extend(_looks(cache.tensors["pattern"][0], period) for cache in caches if "pattern" in cache.tensors)
+        for cache in (cache for cache in caches if "pattern" in cache.tensors):
+            scores = _looks(cache.tensors["pattern"][0], period).tolist()
+            looks.update(zip(cache.layer.shape.nodes, scores, strict=True))
 
     return looks, final_stream(weights, ids.tolist(), keep)
 

@@ -21,7 +21,6 @@ from pathalg.isolation import plain_torch
 from pathalg.layers.norm import normalise
 from pathalg.layers.transformer import attention_in, logits
 from pathalg.loading.load import ModelLike, load
-from pathalg.model.kinds import HEAD
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
@@ -294,12 +293,11 @@ def trigrams(
     weights, bugs = Folded(model, offset), flag("bugs", bugs)
     top = whole_number("top", top, 1, 10_000)
     shape, size, counts = weights.model.shape, weights.network.d_vocab, Counts.of(weights)
-    if not shape.n_layers:
+    if not shape.heads:
         raise PathalgError(f"{shape.name} has no heads, so no skip-trigrams: try the bigrams command")
     if bugs and counts is None:
         raise PathalgError(f"bugs are found against corpus counts, and {shape.name} has none: try one-layer")
-    every = [Node(HEAD, layer, h) for layer in range(shape.n_layers) for h in range(shape.n_heads)]
-    heads = every if head is None else [parse_one_head(head, shape)]
+    heads = shape.heads if head is None else [parse_one_head(head, shape)]
     sources = torch.arange(size) if source is None else torch.tensor([_single(weights, source)])
     if len(heads) > 1 and len(heads) * len(sources) * size > MAX_ENTRIES:
         raise PathalgError(f"all of {shape.name}'s tables are too large to scan: name a head, or a source (--source)")

@@ -235,8 +235,10 @@ def _ranked(
     title: str,
 ) -> Scores:
     batch, tokens = run.executor.batch(range(1)), run.question.tokens
-    block = batch.stages(run.graph)[run.graph.stage_of[head]].blocks[0]
-    assert isinstance(block, AttentionMap)
+    blocks = batch.stages(run.graph)[run.graph.stage_of[head]].blocks
+    block = next(block for block in blocks if block.members.unit_of(head) is not None)
+    if not isinstance(block, AttentionMap):
+        raise PathalgError(f"pathalg has no fixed W_QK for {head}, so its score has no terms: try nodes or explain")
     query = _position("query", -1 if query is None else query, len(tokens))
     seen = block.slots.score_offsets(block.real.weights.window)[0, 0, 0, query].isfinite()
     real = block.k[0, :, head.index] @ block.q[0, query, head.index] * block.real.weights.scale

@@ -11,7 +11,7 @@ from pathalg.analyses.factored import FactoredMatrix
 from pathalg.arguments import whole_number
 from pathalg.errors import PathalgError
 from pathalg.isolation import plain_torch
-from pathalg.layers.network import Attention, Norm
+from pathalg.layers.network import Attention, FeedForward, Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.slots import rotary_at
 from pathalg.layers.transformer import attention_in
@@ -20,7 +20,7 @@ from pathalg.loading.model import Model
 from pathalg.model.graph import lower
 from pathalg.model.kinds import MLP
 from pathalg.model.nodes import Node
-from pathalg.model.rules import CONTRAST, FROZEN, GATE
+from pathalg.model.rules import CONTRAST, FROZEN
 from pathalg.paths.names import parse_heads, parse_one_head, parse_path, single_names
 
 FOLDING = (
@@ -36,21 +36,36 @@ class Folded:
         self.raw = self.model.weights()
         self.network = self.raw.network
         self.offset = whole_number("the offset", offset, 0, self.network.n_ctx - 1)
-        norms = [self.network.norm, *(layer.attention.norm for layer in self.network.layers)]
+        self.sublayers = {(s.kind.key, s.layer): sublayer for stage in self.network.stages() for s, sublayer in stage}
+        self.attentions = [sublayer for sublayer in self.sublayers.values() if isinstance(sublayer, Attention)]
+        norms = [self.network.norm, *(layer.norm for layer in self.attentions)]
         self.centre = any(norm is not None and norm.centre for norm in norms)
 
     def notes(self, qk: bool = True) -> list[str]:
         notes = [FOLDING]
-        if qk and any(layer.attention.rotary for layer in self.network.layers):
+        if qk and any(layer.rotary for layer in self.attentions):
             notes.append(
                 f"Positions are rotary, so W_QK is taken with the key {self.offset} behind the query (--offset)."
             )
-        if qk and any(layer.attention.q_norm for layer in self.network.layers):
+        if qk and any(layer.q_norm for layer in self.attentions):
             notes.append("The gains of the Q and K norms are in W_QK; their scales depend on the input, and are not.")
         return notes
 
     def layer(self, index: int) -> Attention[Tensor]:
-        return self.network.layers[index].attention
+        if not isinstance(found := self.sublayers.get(("head", index)), Attention):
+            raise self._no_matrices(f"layer {index}'s heads")
+        return found
+
+    def mlp(self, index: int) -> FeedForward[Tensor]:
+        if not isinstance(found := self.sublayers.get(("m", index)), FeedForward):
+            raise self._no_matrices(f"m{index}")
+        return found
+
+    def _no_matrices(self, what: str) -> PathalgError:
+        return PathalgError(
+            f"this reads weight matrices, and pathalg has no fixed ones for {what} in {self.model.name}: "
+            "analyse a prompt instead, with explain, nodes or rank"
+        )
 
     def own(self, weight: Tensor) -> Tensor:
         return weight.to(self.raw.device, self.raw.dtype)
@@ -86,7 +101,8 @@ class Folded:
 
     def writers(self, index: int) -> Tensor:
         """W_O for a layer: [head, d_head, d_model]."""
-        return self.writer(attention_in(self.network, index).W_O.mT, self.layer(index).out_norm)
+        layer = self.layer(index)
+        return self.writer(attention_in(self.network, index).W_O.mT, layer.out_norm)
 
     def placed(self, index: int, port: str, x: Tensor) -> Tensor:
         """Queries or keys [..., d_head], turned as they are when the key is `offset` behind."""
@@ -163,13 +179,14 @@ def matrix(
 
 def _written(weights: Folded, name: str) -> tuple[int, Tensor]:
     """The stage that a writer is in, and its output matrix."""
-    graph, network = lower(weights.model.shape, GATE), weights.network
+    graph, network = lower(weights.model.shape, FROZEN), weights.network
     first, *others = single_names(name, graph)
     if others or first.port or first.positions or first.units or first.kind not in ("tok", "pos", "head", "m"):
         raise first.excerpt.error("a writer with a matrix is tok, pos, a head or an MLP, with no port or position")
     if head := first.head():
         return graph.stage_of[head], weights.writers(head.layer)[head.index]
-    if first.layers and (mlp := network.layers[first.layers[0]].mlp):
+    if first.layers:
+        mlp = weights.mlp(first.layers[0])
         return graph.stage_of[Node(MLP, first.layers[0])], weights.writer(mlp.down.weight.T, mlp.out_norm)
     return 0, weights.writer(network.pos) if first.kind == "pos" and network.pos is not None else weights.W_E
 
@@ -186,9 +203,10 @@ def _virtual(weights: Folded, writer: str, reader: str) -> tuple[FactoredMatrix,
         raise name.excerpt.error("a reader is a head's port, such as 1.3:k, an MLP, or logits")
     if graph.stage_of[head or Node(MLP, layer)] <= stage:
         raise name.excerpt.error(f"this cannot read {writer}: name a later reader")
-    mlp, notes = weights.network.layers[layer].mlp, weights.notes(qk=name.port in ("q", "k"))
-    if head is None and mlp is not None:
+    notes = weights.notes(qk=name.port in ("q", "k"))
+    if head is None:
+        mlp = weights.mlp(layer)
         if mlp.gate is not None:
             notes.append(f"m{layer} is gated. This is the weight into W_up only, and leaves out what W_gate reads.")
         return FactoredMatrix(written, weights.reader(mlp.up.weight.T, mlp.norm)), notes
-    return FactoredMatrix(written, weights.readers(layer, str(name.port))[head.index if head else 0]), notes
+    return FactoredMatrix(written, weights.readers(layer, str(name.port))[head.index]), notes

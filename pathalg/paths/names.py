@@ -236,6 +236,7 @@ def parse_path(text: str, graph: Graph) -> Path:
         found = [(n, step) for n, stage in ahead for step in stage.steps if _is(name, step)]
         if not found:
             raise name.excerpt.error(f"under the {graph.rule} rule this cannot follow what comes before it")
+        found = [(n, step) for n, step in found if not step.port] or found  # a main input has no name
         if len(found) > 1:
             raise name.excerpt.error(f"a whole path names the port of each step that has several, as in {found[-1][1]}")
         reached, step = found[0]

@@ -88,7 +88,7 @@ def _lit(paths: PathSet, n: int) -> Lit:
     return Lit(
         any(c.skip != DEAD for c in states),
         frozenset(_in_any_layer(step.node) for step in steps),
-        frozenset(step.port for step in steps if step.port),
+        frozenset(step.port for step in steps if step.port or len(paths.graph.ports(step.node)) > 1),
         frozenset(map(_in_any_layer, sources)),
     )
 
@@ -116,13 +116,14 @@ class _Drawing:
 
     def stage(self, n: int, lit: Lit, layer: str) -> None:
         stage = self.graph.stages[n]
+        nodes = dict.fromkeys(step.node for step in stage.steps)
         boxes = [
             self._box(
                 f"{node.kind.letter}{layer}" + f".{node.index}" * (node.kind.numbers == 2),
                 _in_any_layer(node) in lit.crossed | lit.sources,
                 style.fill(node),
             )
-            for node in (*dict.fromkeys(step.node for step in stage.steps), *stage.sources)
+            for node in (*nodes, *stage.sources)
         ]
         across = ceil(len(boxes) / ceil(len(boxes) / max(BOXES_IN_ROW, isqrt(2 * len(boxes)))))
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
@@ -141,10 +142,10 @@ class _Drawing:
         if stage.steps:
             self.line(f"f{n}", f"r{n}", read)
             self.line(f"r{n}", f"s{n}", read, arrow=True)
-        named = dict.fromkeys(step.port for step in stage.steps if step.port)
-        if named and self.graph.rule.uses_baseline:
-            ports = " ".join(port for port in named if port in (lit.ports or named))
-            self.dot.node(f"p{n}", f"<{small(ports, 12)}>", pos=f"{x + 26:.0f},{fork + 6:.0f}!")
+        named = dict.fromkeys(port for node in nodes if len(ports := self.graph.ports(node)) > 1 for port in ports)
+        if named:
+            entered = " ".join(style.port_label(port) for port in named if port in (lit.ports or named))
+            self.dot.node(f"p{n}", f"<{small(entered, 12)}>", pos=f"{x + 26:.0f},{fork + 6:.0f}!")
         self.line(f"s{n}", f"w{n}", written)
         self.line(f"w{n}", f"j{n}", written, arrow=True)
         self.y, self.last = join, f"j{n}"

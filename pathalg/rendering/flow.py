@@ -15,7 +15,7 @@ from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.lanes import choose_lanes
 from pathalg.rendering.names import group_names
 from pathalg.rendering.routes import Router
-from pathalg.rendering.style import cell, escaped, small, table
+from pathalg.rendering.style import cell, escaped, port_label, small, table
 from pathalg.text import number
 
 MAX_EDGES, WIDE_FAN = 400, 6
@@ -25,6 +25,7 @@ Link = tuple[Place, Place, str]  # sender, reader and port
 THINNEST, THICKEST = 0.7, 9.0  # points
 ROW_HEIGHT, TALLEST_ROW, HEIGHT = 72, 130, 440  # points: few rows spread out, up to this height in all
 NODE_WIDTH, PORT_WIDTH, LETTER = 92, 15, 7.2  # points, where nodes stand over tokens
+OTHER_PORTS = {"": "the main input", "g": "a gate", "r": "a router"}
 ENCLOSURE = {"style": "rounded", "color": style.MUTED, "penwidth": "0.8"}
 NAME_WIDTH, NAME_HEIGHT = 44, 26  # points, for an MLP's name beside or under its units
 
@@ -166,7 +167,7 @@ class Flow:
         routes = {link: {"tailport": "n"} if fan[link[0]] <= WIDE_FAN else {} for link in self.edges}
         for (_, (reader, _), port), route in routes.items():
             if not isinstance(reader, Logits):
-                route["headport"] = f"{port}:s" if port in self._ports((reader, None)) else "s"
+                route["headport"] = f"{port_label(port)}:s" if port in self._ports((reader, None)) else "s"
         return routes
 
     def _over_tokens(self, dot: graphviz.Digraph) -> dict[Link, dict[str, str]]:
@@ -227,9 +228,12 @@ class Flow:
         rows = [[cell(name, colspan=len(ports) or 3, width=48, cellpadding=3)]]
         if ports:
             used = {port for _, reader, port in self.edges if reader == place}
-            letters = (small(p, 11, style.INK if p in used else style.FAINT) for p in ports)
+            letters = (small(port_label(p), 11, style.INK if p in used else style.FAINT) for p in ports)
             rows.append(
-                [cell(text, port=p, border=1, sides="T", cellpadding=0) for p, text in zip(ports, letters, strict=True)]
+                [
+                    cell(text, port=port_label(p), border=1, sides="T", cellpadding=0)
+                    for p, text in zip(ports, letters, strict=True)
+                ]
             )
         label = table(rows, border=1, style="rounded", color=style.MUTED, bgcolor=self.colours.get(group or "", fill))
         dot.node(self.ids[place], f"<{label}>", id=self.ids[place], tooltip=str(node), **attributes)
@@ -246,6 +250,9 @@ class Flow:
         rows = [style.centred([*signs * self.signed, widest])]
         if self.ports:
             rows.append(small("Read upward. An edge enters a head by its query, key or value.", 11))
+        drawn = {port for place in self.ids for port in self._ports(place)}
+        if others := [f"{port_label(port)}: {meaning}" for port, meaning in OTHER_PORTS.items() if port in drawn]:
+            rows.append(small(f"{'; '.join(others)}.", 11))
         return rows
 
     def _key(self) -> list[str]:

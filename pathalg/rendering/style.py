@@ -33,6 +33,11 @@ def fill(node: Node) -> str:
     return HEAD if node.is_head else MLP if node.is_component or node.is_part else END
 
 
+def port_label(port: str) -> str:
+    """A main input has no name in the notation, but needs one where it is drawn beside another port."""
+    return port or "in"
+
+
 def escaped(text: str) -> str:
     """Graphviz reads entities, and then backslash escapes such as \\N, even inside an HTML-like label.
 
