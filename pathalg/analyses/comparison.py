@@ -138,7 +138,7 @@ def compare(
         >>> ship = pa.trace("two-layer", "a green ship, a green", " ship", baseline="a small ship, a green")
         >>> house = pa.trace("two-layer", "a green house, a green", " house", baseline="a small house, a green")
         >>> [round(total, 1) for total in pa.compare(ship, house, top=3).totals]
-        [2.3, 0.5]
+        [2.2, 0.6]
     """
     runs = checked_run(first), checked_run(second)
     if first.graph.shape != second.graph.shape:

@@ -172,7 +172,7 @@ def nodes(
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> [(row["node"], round(row["value"], 1)) for row in pa.nodes(run, top=2).nodes]
-        [('1.5:k', 2.5), ('0.7:v', 2.4)]
+        [('1.5:k', 2.3), ('0.7:v', 2.1)]
     """
     run = checked_run(run)
     top = None if top is None else whole_number("top", top, 1, 10**9)

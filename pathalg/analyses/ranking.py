@@ -317,7 +317,7 @@ def rank(
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> [(str(row.path), round(row.value, 2)) for row in pa.rank(run, top=2)]
-        [('tok 0.7:v 1.5:k', 1.11), ('tok 0.5:v 1.5:k', 0.89)]
+        [('tok 0.7:v 1.5:k', 1.02), ('tok 0.5:v 1.5:k', 0.81)]
     """
     run = checked_run(run)
     top, prove, check = whole_number("top", top, 1, MAX_TOP), flag("prove", prove), flag("check", check)

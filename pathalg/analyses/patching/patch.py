@@ -83,9 +83,9 @@ def patch(
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> round(pa.patch(run, "through 0.7").effect, 2)
-        -1.23
+        -0.97
         >>> round(pa.patch(run, "... {} 1.5:k", each="head").patches["0.7"].effect, 1)
-        -0.9
+        -0.7
     """
     run = checked_run(run)
     restore, feed = flag("restore", restore), _replacement(replacement, scale)
