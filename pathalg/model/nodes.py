@@ -146,6 +146,7 @@ class Path:
         order: The number of heads.
         positions: The position that each node writes, or None if the path is summed over positions.
         rule: The name of the rule that it is a term of.
+        applied: Whether its formula is applied to its source, as it is if the model has sources besides `tok`.
 
     Example:
         >>> path = next(iter(pa.expand("2x2", "0.1 1.0")))
@@ -157,7 +158,7 @@ class Path:
     steps: tuple[Step, ...]
     rule: str
     positions: tuple[Position, ...] | None = None  # the position that each node writes, source first
-    applied: bool = False  # its model has sources besides `tok`, so its term is applied to its source
+    applied: bool = False
 
     @property
     def nodes(self) -> tuple[Node, ...]:
