@@ -12,6 +12,7 @@ import typer
 
 import pathalg as pa
 from pathalg.analyses.attention import Attention
+from pathalg.analyses.bigrams import Bigrams
 from pathalg.analyses.circuits.circuit import Circuit
 from pathalg.analyses.circuits.faithfulness import Faithfulness
 from pathalg.analyses.circuits.summary import CircuitSummary
@@ -22,7 +23,6 @@ from pathalg.analyses.explanation.result import Explanation, Group, Route
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.analyses.heads import Heads
 from pathalg.analyses.neuron import Neuron
-from pathalg.analyses.ngrams import Bigrams, Trigrams
 from pathalg.analyses.nodes import Nodes
 from pathalg.analyses.orders import Orders
 from pathalg.analyses.patching.results import Patch, Sweep
@@ -31,6 +31,7 @@ from pathalg.analyses.report.document import Page
 from pathalg.analyses.result import Result
 from pathalg.analyses.scores import Scores
 from pathalg.analyses.sums import Sum
+from pathalg.analyses.trigrams import Trigrams
 from pathalg.cli.main import app
 from pathalg.model.nodes import Path as ModelPath
 

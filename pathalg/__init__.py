@@ -16,6 +16,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from pathalg.analyses.attention import attention as attention
+    from pathalg.analyses.bigrams import bigrams as bigrams
     from pathalg.analyses.circuits.circuit import circuit as circuit
     from pathalg.analyses.circuits.edges import edges as edges
     from pathalg.analyses.comparison import compare as compare
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from pathalg.analyses.explanation.account import explain as explain
     from pathalg.analyses.heads import heads as heads
     from pathalg.analyses.neuron import neuron as neuron
-    from pathalg.analyses.ngrams import bigrams as bigrams
-    from pathalg.analyses.ngrams import trigrams as trigrams
     from pathalg.analyses.nodes import nodes as nodes
     from pathalg.analyses.orders import orders as orders
     from pathalg.analyses.patching.patch import patch as patch
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from pathalg.analyses.saved import read as read
     from pathalg.analyses.scores import scores as scores
     from pathalg.analyses.sums import evaluate as evaluate
+    from pathalg.analyses.trigrams import trigrams as trigrams
     from pathalg.analyses.weights import matrix as matrix
     from pathalg.engine.run import Run as Run
     from pathalg.engine.tracing import trace as trace
@@ -68,8 +68,8 @@ _HOMES = {
     "report": "analyses.report.document",
     "neuron": "analyses.neuron",
     "matrix": "analyses.weights",
-    "bigrams": "analyses.ngrams",
-    "trigrams": "analyses.ngrams",
+    "bigrams": "analyses.bigrams",
+    "trigrams": "analyses.trigrams",
     "heads": "analyses.heads",
     "composition": "analyses.composition",
     "scores": "analyses.scores",

@@ -6,7 +6,7 @@ from conftest import ROOT
 from safetensors.torch import load_file
 
 import pathalg as pa
-from pathalg.analyses.ngrams import Counts
+from pathalg.analyses.corpus import Counts
 from pathalg.analyses.weights import Folded
 
 

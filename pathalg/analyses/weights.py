@@ -22,7 +22,9 @@ from pathalg.model.kinds import MLP
 from pathalg.model.nodes import Node
 from pathalg.model.rules import CONTRAST, FROZEN
 from pathalg.paths.names import parse_heads, parse_one_head, parse_path, single_names
+from pathalg.questions.reader import Reader
 
+CHUNK = 2**24  # entries of a vocabulary-squared matrix held at once
 FOLDING = (
     "Norm gains are folded into readers, LayerNorm's centring into the weights, and W_U is centred over the vocabulary."
 )
@@ -120,6 +122,14 @@ class Folded:
 
     def qk(self, head: Node) -> FactoredMatrix:
         return FactoredMatrix(self.readers(head.layer, "q")[head.index], self.readers(head.layer, "k")[head.index].T)
+
+
+def single_token(model: Model, token: str | int) -> int:
+    reader = Reader(model, None)
+    ids = reader.tokens(token, "token")
+    if len(ids) > 1:
+        raise PathalgError(f"a table has a row for each token, and this is {reader.spell(ids, ' then ')}: give one")
+    return ids[0]
 
 
 @plain_torch()

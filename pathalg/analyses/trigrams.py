@@ -1,31 +1,26 @@
-"""Bigram and skip-trigram tables, read from the weights a few rows at a time."""
+"""Heads as tables of skip-trigrams, read from the weights a few rows at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from pathalg.analyses.corpus import LEAST_COUNT, Counts
 from pathalg.analyses.result import ModelResult
-from pathalg.analyses.weights import Folded
+from pathalg.analyses.weights import CHUNK, Folded, single_token
 from pathalg.arguments import flag, whole_number
 from pathalg.errors import PathalgError
-from pathalg.files import reason
 from pathalg.isolation import plain_torch
 from pathalg.layers.norm import normalise
-from pathalg.layers.transformer import attention_in, logits
+from pathalg.layers.transformer import attention_in
 from pathalg.loading.load import ModelLike, load
 from pathalg.model.nodes import Node
 from pathalg.paths.names import parse_one_head
 from pathalg.progress import track
-from pathalg.questions.reader import Reader
-from pathalg.questions.tables.cells import plain
 from pathalg.records import Holds
 from pathalg.rendering import charts
 from pathalg.rendering.table import Table
@@ -37,122 +32,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SHOWN = 5  # destinations and outputs in a row
-CHUNK = 2**24  # entries of a vocabulary-squared matrix held at once
 MAX_ENTRIES = 10**11
-LEAST_COUNT = 5  # for a bigram to count as attested
 CANDIDATES = 60  # a head's strongest rows, among which the most readable are chosen
-CONTINUED = 0.1  # a token is a piece of a word if letters follow it more often than this
 PRIOR_POWER = 0.1  # the paper weighs a token by this power of its frequency, so that rare ones do not fill the tables
 BUGS_SHOWN = 2  # in a printed row
-COMMON = (" the", " of", " I", " New", " United", " very", " could", " Mr", ",", ".")
-BigramRow = Annotated[
-    Record, Holds({"token": str, "outputs": list[str], "probabilities": list[float], "corpus": list[str] | None})
-]
 TrigramRow = Annotated[
     Record, Holds({"head": str, "source": str, "score": float, "destinations": list[str], "outputs": list[str]})
 ]
-
-
-@dataclass(frozen=True)
-class Counts:
-    """Of the training text. A bigram (a, b) is numbered a · d_vocab + b."""
-
-    tokens: Tensor
-    bigrams: Tensor
-    bigram_counts: Tensor
-
-    @staticmethod
-    def of(weights: Folded) -> Counts | None:
-        file, size = weights.model.text_file("counts.safetensors"), weights.network.d_vocab
-        if file is None:
-            return None
-        try:
-            saved = load_file(file, str(weights.raw.device))
-            counts = Counts(*(saved[key].long() for key in ("token_counts", "bigrams", "bigram_counts")))
-            if len(counts.tokens) != size or counts.bigrams.max() >= size**2:
-                raise ValueError("it is for another vocabulary")
-        except Exception as error:  # the reader raises many kinds
-            raise PathalgError(f"cannot use {file} ({reason(error)}): write it again, or remove it") from None
-        return counts
-
-    def after(self, token: int) -> Tensor:
-        mine = self.bigrams // len(self.tokens) == token
-        return torch.zeros_like(self.tokens).index_add_(
-            0, self.bigrams[mine] % len(self.tokens), self.bigram_counts[mine]
-        )
-
-    def between(self, first: Tensor, second: Tensor) -> Tensor:
-        """How often each of the first tokens is followed by each of the second: [first, second]."""
-        numbers, order = self._sorted
-        wanted = first[:, None] * len(self.tokens) + second
-        at = torch.searchsorted(numbers, wanted).clamp(max=len(numbers) - 1)
-        return self.bigram_counts[order[at]] * (numbers[at] == wanted)
-
-    def whole_words(self, spellings: list[str]) -> Tensor:
-        """Which tokens are a space and letters, that the corpus has, and seldom goes on from with more letters."""
-        size, device = len(self.tokens), self.tokens.device
-        starts = torch.tensor([text[:1] == " " and text[1:].isalpha() for text in spellings], device=device)
-        continues = torch.tensor([text[:1].isalpha() for text in spellings], device=device)
-        continued = torch.zeros_like(self.tokens).index_add_(
-            0, self.bigrams // size, self.bigram_counts * continues[self.bigrams % size]
-        )
-        return starts & (self.tokens >= LEAST_COUNT) & (continued <= CONTINUED * self.tokens)
-
-    @cached_property
-    def _sorted(self) -> tuple[Tensor, Tensor]:
-        return self.bigrams.sort()
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Bigrams(ModelResult):
-    """What the direct path predicts after some tokens.
-
-    Attributes:
-        rows: A dict for each `token`, with the likeliest `outputs`, their `probabilities`, and the tokens that follow
-            it most often in the `corpus`, for a model that comes with counts.
-        correlation: Of the direct path's log-probabilities with the corpus's, or None if there are no counts.
-
-    Example:
-        >>> round(pa.bigrams("zero-layer").correlation, 2)
-        0.95
-    """
-
-    kind: ClassVar = "bigrams"
-
-    rows: list[BigramRow]
-    correlation: float | None
-
-    def records(self) -> list[Record]:
-        """One dict for each token."""
-        return self.rows
-
-    def table(self) -> Table:
-        rows = [
-            {
-                "token": quoted(r["token"]),
-                "direct path": listed_tokens(r["outputs"]),
-                "corpus": r["corpus"] and listed_tokens(r["corpus"]),
-            }
-            for r in self.rows
-        ]
-        below = []
-        if self.correlation is not None:
-            seen = f"over bigrams seen {LEAST_COUNT} times or more"
-            below = [f"correlation with the corpus's log-probabilities, {seen}: {self.correlation:.3f}"]
-        return Table(self.notes, rows, below)
-
-    def _bars(self) -> Figure:
-        pairs = [
-            (r["token"], *pair) for r in self.rows for pair in zip(r["outputs"][:2], r["probabilities"], strict=False)
-        ]
-        return charts.bars(
-            [f"{quoted(a)} → {quoted(b)}" for a, b, _ in pairs],
-            [p for *_, p in pairs],
-            "probability by the direct path",
-            "",
-        )
-
-    views: ClassVar = {"bars": Plot(_bars)}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -203,63 +89,6 @@ class Trigrams(ModelResult):
 
 
 @plain_torch()
-def bigrams(model: ModelLike, token: str | int | Sequence[str | int] | None = None, *, top: int = 10) -> Bigrams:
-    """List the next tokens that the direct path, from the embedding straight to the logits, predicts.
-
-    Args:
-        model: What `pathalg.load` gave, or anything that it takes.
-        token: The token to look up, as text or an id, or a list of them. The default is some common ones.
-        top: How many common tokens to look up, if none is given.
-
-    Returns:
-        A `Bigrams`, with a row for each token.
-
-    Example:
-        >>> pa.bigrams("zero-layer", " United").rows[0]["outputs"][:2]
-        [' States', ' Nations']
-    """
-    model = load(model)
-    weights = Folded(model)
-    top = whole_number("top", top, 1, 10_000)
-    model, network, counts = weights.model, weights.network, Counts.of(weights)
-
-    def table(ids: Tensor) -> Tensor:
-        embedded = weights.own(network.embed[ids.to(network.embed.device)]) * network.embed_scale
-        return logits(network, embedded).log_softmax(-1)
-
-    if (tokens := plain(token)) is not None:
-        ids = [_single(weights, given) for given in (tokens if isinstance(tokens, list) else [tokens])]
-    elif counts is not None:
-        ids = counts.tokens.argsort(descending=True, stable=True)[:top].tolist()
-    else:
-        ids = _common(weights)[:top]
-    rows = []
-    for i in track(ids, "bigrams"):
-        best = table(torch.tensor([i]))[0].topk(min(SHOWN, network.d_vocab))
-        seen = None if counts is None else counts.after(i).topk(len(best.indices))
-        rows.append(
-            {
-                "token": model.tokens([i])[0],
-                "outputs": model.tokens(best.indices.tolist()),
-                "probabilities": best.values.exp().tolist(),
-                "corpus": seen and model.tokens(seen.indices[seen.values > 0].tolist()),
-            }
-        )
-    correlation = None
-    if counts is not None and int((attested := counts.bigram_counts >= LEAST_COUNT).sum()) > 2:
-        first, second = counts.bigrams[attested] // network.d_vocab, counts.bigrams[attested] % network.d_vocab
-        size = max(1, CHUNK // network.d_vocab)
-        ours = []
-        for a, b in track(list(zip(first.split(size), second.split(size), strict=True)), "bigrams"):
-            distinct, row = a.unique(return_inverse=True)
-            ours.append(table(distinct)[row, b])
-        theirs = (counts.bigram_counts[attested] / counts.tokens[first]).log()
-        correlation = float(torch.corrcoef(torch.stack([torch.cat(ours), theirs]))[0, 1].nan_to_num())
-    title = f"{model.name}: the likeliest next tokens by the direct path, W_U W_E, with the final norm"
-    return Bigrams(model=model.name, revision=model.revision, notes=[title], rows=rows, correlation=correlation)
-
-
-@plain_torch()
 def trigrams(
     model: ModelLike,
     head: str | None = None,
@@ -298,7 +127,7 @@ def trigrams(
     if bugs and counts is None:
         raise PathalgError(f"bugs are found against corpus counts, and {shape.name} has none: try one-layer")
     heads = shape.heads if head is None else [parse_one_head(head, shape)]
-    sources = torch.arange(size) if source is None else torch.tensor([_single(weights, source)])
+    sources = torch.arange(size) if source is None else torch.tensor([single_token(model, source)])
     if len(heads) > 1 and len(heads) * len(sources) * size > MAX_ENTRIES:
         raise PathalgError(f"all of {shape.name}'s tables are too large to scan: name a head, or a source (--source)")
     words = None
@@ -405,18 +234,3 @@ class _Tables:
             "bugs": bugs,
             "crossed": crossed,
         }
-
-
-def _single(weights: Folded, token: str | int) -> int:
-    reader = Reader(weights.model, None)
-    ids = reader.tokens(token, "token")
-    if len(ids) > 1:
-        raise PathalgError(f"a table has a row for each token, and this is {reader.spell(ids, ' then ')}: give one")
-    return ids[0]
-
-
-def _common(weights: Folded) -> list[int]:
-    try:
-        return [weights.model.need_tokenizer().continuation(word)[0] for word in COMMON]
-    except (PathalgError, IndexError):
-        return list(range(weights.network.d_vocab))
