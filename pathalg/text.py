@@ -105,7 +105,7 @@ def number(value: float, sign: str = "+") -> str:
     return f"{value:{sign}.4f}" if value == 0 or 1e-3 <= abs(value) < 1e7 else f"{value:{sign}.2e}"
 
 
-def wrapped(lines: Sequence[str]) -> str:
+def wrapped(lines: Sequence[str], width: int = WIDTH) -> str:
     """Lines folded to the width. A no-break space keeps a quoted token whole, and prints as a space."""
-    folded = (textwrap.fill(printable(line), WIDTH, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    folded = (textwrap.fill(printable(line), width, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
     return "\n".join(folded).replace("\xa0", " ")

@@ -21,7 +21,7 @@ def test_an_effect_that_cancels_is_not_a_circuit():
     there_and_back = [tiny.IDS, tiny.OTHER]
     explanation = pa.explain(pa.trace(tiny.model("gpt2"), there_and_back, 3, 4, there_and_back[::-1]))
     assert explanation.verdict == "near zero"
-    assert "no circuit" in str(explanation)
+    assert "no circuit" in explanation.summary
     assert "of the effect" not in str(explanation)
     assert all(route.share is None for route in explanation.routes)
     assert "near zero" in pa.render(explanation).source
@@ -143,7 +143,7 @@ def test_the_command_explains_the_log_probability_unless_there_is_a_versus(cli):
 
 
 def test_a_printed_pattern_can_be_pasted(cli):
-    text = cli("explain", "two-layer", *QUESTION, "--top", "2")[1]
+    text = cli("explain", "two-layer", *QUESTION, "--top", "2", "--details")[1]
     pattern = text.splitlines()[-2].removeprefix("1  ")
     value = json.loads(cli("sum", "two-layer", pattern, *QUESTION, "--json")[1])["value"]
     assert value == pytest.approx(pa.explain(ship()).routes[0].value, abs=1e-4)
@@ -166,5 +166,5 @@ def test_odd_tokens_and_names_stay_text_within_the_width(cli):
     assert "\x1b" not in text + Path("a.csv").read_text() + Path("a.svg").read_text()
     assert "<b>" not in Path("a.svg").read_text()
     assert "&lt;b&gt;&amp;" in Path("a.svg").read_text()
-    assert max(map(len, text.partition("Each route as a pattern")[0].splitlines())) <= 80
+    assert max(map(len, text.partition("Each route as a pattern")[0].splitlines())) <= 100
     assert "<b>" not in pa.explain(ship(), names={odd: "0.7"})._repr_html_()

@@ -36,9 +36,12 @@ def explain(
         list[str] | None, option("GROUP=HEADS", "Your own groups in place of found ones, as in 'movers=9.6,9.9'.")
     ] = None,
     check: Annotated[
-        bool, switch("--check", "Test each listed route in the real model, by taking it out and by putting it back.")
+        bool, switch("--check", "Patch each listed route in the real model, as the groups always are.")
     ] = False,
     split: SplitOption = None,
+    details: Annotated[
+        bool, switch("--details", "Also print the key, both patches of each group, the formula and the patterns.")
+    ] = False,
     latex: Annotated[bool, switch("--latex", "Print only the sum of the routes, as LaTeX.")] = False,
     *,
     output: Output,
@@ -56,7 +59,7 @@ def explain(
         raise PathalgError(NEEDS_BASELINE)
     names = parse_groups(name) or None
     found = pa.explain(question.trace(source.load()), groups=groups, top=top, names=names, check=check, split=split)
-    output.show(found, text=found.latex() if latex else None)
+    output.show(found, text=found.latex() if latex else found.details() if details and not output.json else None)
 
 
 def nodes(

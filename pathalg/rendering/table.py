@@ -18,13 +18,16 @@ class Table:
     above: Sequence[str]
     rows: Sequence[Record]  # floats are formatted here; a column that is None throughout is left out
     below: Sequence[str] = ()
+    width: int = WIDTH
 
     def text(self) -> str:
-        return "\n\n".join(filter(None, [wrapped(self.above), self._grid(), wrapped(self.below)]))
+        return "\n\n".join(
+            filter(None, [wrapped(self.above, self.width), self._grid(), wrapped(self.below, self.width)])
+        )
 
     def html(self) -> str:
         def lines(texts: Sequence[str]) -> str:
-            return f"<pre>{html.escape(wrapped(texts))}</pre>" if texts else ""
+            return f"<pre>{html.escape(wrapped(texts, self.width))}</pre>" if texts else ""
 
         def line(tag: str, texts: Sequence[str]) -> str:
             sides = (self._side(column) for column in self._columns())
@@ -64,7 +67,7 @@ class Table:
         for cells in self._cells():
             grid.add_row(*(text.Text(cell.replace("\xa0", UNBROKEN)) for cell in cells))
         page = io.StringIO()
-        console.Console(file=page, width=WIDTH, height=25, color_system=None, force_jupyter=False).print(grid)
+        console.Console(file=page, width=self.width, height=25, color_system=None, force_jupyter=False).print(grid)
         return "\n".join(line.rstrip() for line in page.getvalue().replace(UNBROKEN, " ").splitlines())
 
 

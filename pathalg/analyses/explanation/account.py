@@ -18,6 +18,7 @@ from pathalg.analyses.explanation.groups import (
 )
 from pathalg.analyses.explanation.result import GROUPS, NEEDS_BASELINE, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
+from pathalg.analyses.explanation.verdict import NEAR_ZERO, opposing, verdict
 from pathalg.analyses.explanation.words import Describer
 from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
@@ -33,7 +34,6 @@ from pathalg.progress import counter
 from pathalg.types import Groups, Record, Splits
 
 CANCELLED = 0.15  # an effect under this share of the largest node's is near zero
-THIN, FEW_ROUTES = 0.5, 8  # the share of the effect that a few routes may miss, or that may be in no group
 DIRECT = 0.1  # the share that a group must write straight to the logits, for its tokens to be worth listing
 MISSED = 5  # nodes listed, and also heads, since MLPs may take all the first places
 
@@ -68,18 +68,18 @@ def explain(
 
     The effect is the change in the measure from the baseline to the prompt, so the run needs a baseline. A route is all
     the paths that cross each of some groups and no other group. Every path is in one route, so routes add up to the
-    effect exactly.
+    effect exactly. Each group is also patched in the real model, and the verdict depends on what that shows.
 
     Args:
         run: What `pathalg.trace` gave.
         groups: The most groups to find, from 1 to 10.
         top: How many routes to list.
         names: Your own groups in place of found ones, such as {"name movers": "9.6,9.9"}, to audit a circuit.
-        check: Whether to test each listed route by patching it in both directions.
+        check: Whether to patch each listed route in both directions, as the groups always are.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
 
     Returns:
-        An `Explanation`, with its `groups`, `routes`, `total` and `remainder`.
+        An `Explanation`, with its `summary`, `groups`, `routes`, `total` and `remainder`.
 
     Example:
         >>> text = "She saw the {} ship. It was a green"
@@ -109,7 +109,8 @@ def explain(
         found = route_values(run, everything, [group.word for group in chosen])
         routes = _largest_routes(found, chosen, effect, top)
         advance()
-        described = _described(run, chosen, found, effect)
+        describer = Describer(run, chosen, found.first_row)
+        described = _described(run, chosen, describer, found, effect)
         advance()
         if check:
             routes = _patched(run, routes)
@@ -118,18 +119,21 @@ def explain(
         tested = check and circuit is not None and not effect.near_zero
         faithfulness = both_ways(run, [run.select(circuit)])[0][1] / effect.total if tested else None
 
+    means, direct = found.values.mean(0).tolist(), float(found.direct[-1])
     return Explanation(
+        predictions=describer.predictions(),
         groups=described,
         routes=routes,
         total=effect.total,
         standard_error=effect.standard_error,
-        ungrouped=float(found.values[:, 0].mean()),
-        direct=float(found.direct[-1]),
+        opposing=opposing(means, effect.total),
+        ungrouped=means[0],
+        direct=direct,
         flows=_flows(found, chosen),
         missed=_missed(large, chosen, graph.rule.name),
         within=within,
         faithfulness=faithfulness,
-        verdict=_verdict(found, effect, max(top, FEW_ROUTES)),
+        verdict=NEAR_ZERO if effect.near_zero else verdict(described, means, direct, effect.total, top),
         scale=effect.scale,
         circuit=circuit,
         model_shape=run.graph.shape,
@@ -169,25 +173,17 @@ def _patched(run: Run, routes: Sequence[Route]) -> list[Route]:
     ]
 
 
-def _verdict(found: Routes, effect: Effect, n_routes: int) -> str:
-    """The direct path needs no group to explain it."""
-    if effect.near_zero:
-        return "near zero"
-    means = found.values.mean(0)
-    in_no_group, grouped = float(means[0] - found.direct[-1]), means[1:]
-    unlisted = float(grouped[grouped.abs().argsort(descending=True)[n_routes:]].sum())
-    unexplained = max(abs(in_no_group), abs(in_no_group + unlisted))
-    return "spread thin" if unexplained > THIN * abs(effect.total) else "explained"
-
-
-def _described(run: Run, groups: Sequence[NodeGroup], found: Routes, effect: Effect) -> list[Group]:
-    describer, means = Describer(run, groups, found.first_row), found.values.mean(0).tolist()
+def _described(
+    run: Run, groups: Sequence[NodeGroup], describer: Describer, found: Routes, effect: Effect
+) -> list[Group]:
+    means = found.values.mean(0).tolist()
+    patches = both_ways(run, [run.select(f"through {group.pattern}") for group in groups])
     described = []
-    for j in range(len(groups)):
+    for j, patch in enumerate(patches):
         value = sum(mean for bits, mean in enumerate(means) if bits >> j & 1)
         helps = None if effect.near_zero else value * effect.total >= 0
         speaks = j == len(groups) - 1 or abs(float(found.direct[j])) >= DIRECT * abs(effect.scale)
-        described.append(describer.group(j, value, helps, speaks and bool(found.first_row.written[j].any())))
+        described.append(describer.group(j, value, patch, helps, speaks and bool(found.first_row.written[j].any())))
     return described
 
 

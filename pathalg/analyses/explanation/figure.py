@@ -16,6 +16,8 @@ LEAST_FLOW, MAX_ARROWS = 0.1, 14  # a share of the effect
 ORDINALS = {1: "1st ", 2: "2nd ", 3: "3rd "}
 WARNINGS = {
     "near zero": ["This effect is near zero: these flows cancel, and shares are of the largest node."],
+    "cancelling": ["These large values only cancel, and are not a circuit."],
+    "not borne out": ["Patching these groups does not bear their shares out."],
     "spread thin": ["This effect is spread too thin for these groups, which show only a part of it."],
 }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pathalg.analyses.heads import LEAST_LOOK
-from pathalg.model.examples import Tokens
+from pathalg.model.examples import MEAN_TOKEN, Tokens
 
 LEAST_WEIGHT = 0.05  # of a head's attention, for a token to be worth naming
 LEAST_FIT = 0.2  # and for it to be much, or to bear out a role
@@ -45,7 +45,7 @@ class Gaze:
         """Whether much of the attention that leaves the start token goes where a head of this kind would send it.
         Attention to tokens before the slot `earliest` carries nothing, and so earns no name."""
         here = len(self.ids) - 1
-        copies = [token for token in range(here) if self.ids[token] == self.ids[here]]
+        copies = self._earlier_copies()
         expected = {
             "previous token": [here - 1] if here > self.starts else [],
             "duplicate token": copies,
@@ -54,6 +54,13 @@ class Gaze:
         expected = [token for token in expected if token >= self._token_at(earliest)]
         weight, active = float(self.weights[expected].sum()), float(self.weights[int(self.starts) :].sum())
         return weight >= max(LEAST_FIT, LEAST_LOOK * active)
+
+    def _earlier_copies(self) -> list[int]:
+        """Of the token that attends. Blanks are no text, and in an unbroken run of one token every head seems to find
+        a copy, so neither counts."""
+        last = self.ids[-1]
+        other = max((token for token, id_ in enumerate(self.ids) if id_ != last), default=0)
+        return [token for token in range(other) if self.ids[token] == last != MEAN_TOKEN]
 
     def _token_at(self, slot: int) -> int:
         return max(token for token, first in enumerate(self.slots) if first <= slot)

@@ -6,12 +6,13 @@ import math
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
+from pathalg.analyses.explanation import printing
+from pathalg.analyses.explanation.summary import sentences
 from pathalg.analyses.result import RunResult
 from pathalg.model.shape import Shape
 from pathalg.records import Holds
-from pathalg.rendering.table import Formatted, Table
+from pathalg.rendering.table import Table
 from pathalg.rendering.views import GroupDiagram, Plot
-from pathalg.text import WIDTH, listed_tokens, number, quoted, unbroken, visible
 from pathalg.types import Record
 
 if TYPE_CHECKING:
@@ -24,12 +25,12 @@ NEEDS_BASELINE = (
     "or name the text that matters (--mask)"
 )
 GROUPS, ROUTES = 6, 8  # how many are found and listed, by default
-MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
 Attended = Annotated[Record, Holds({"token": str, "position": int, "weight": float, "itself": bool})]
 Look = Annotated[
     Record, Holds({"heads": list[str], "role": str | None, "from": int, "prompt": Attended, "baseline": Attended})
 ]
 FlowRecord = Annotated[Record, Holds({"from": str | None, "to": str | None, "port": str, "value": float})]
+Predicted = Annotated[Record, Holds({"token": str, "probability": float})]
 MissedNode = Annotated[Record, Holds({"node": str, "value": float, "head": bool})]
 
 
@@ -43,6 +44,9 @@ class Group:
         members: Its heads, MLPs, neurons or features, largest first.
         description: What is entered, and at which token.
         value: The sum of the paths that cross it.
+        patch_effect: The effect, in the real model, of giving those paths the baseline's input.
+        restore_effect: The effect of giving them the prompt's input in the baseline's run.
+        patched: The mean of the two, with the sign of a value: (restore − patch) / 2.
         position: The class of positions that it works at, or None if it has no main one.
         tokens: The first row's tokens that it works at.
         attends: For heads, the `prompt` and `baseline` of the first of `looks`.
@@ -70,6 +74,9 @@ class Group:
     members: list[str]
     description: str
     value: float
+    patch_effect: float
+    restore_effect: float
+    patched: float
     position: int | str | None
     tokens: list[str]
     attends: dict[str, Record] | None
@@ -124,11 +131,15 @@ class Explanation(RunResult):
     """The whole effect in a few lines.
 
     Attributes:
+        summary: A few plain sentences: what the model says, what that rests on, the main route, and the verdict.
+        predictions: The likeliest `token` and its `probability`, after the first row's `prompt` and its `baseline`.
         groups: The groups, from input to output.
         routes: The largest routes, largest magnitude first.
         total: The effect, which all routes add up to.
         standard_error: Of the total, over rows, or None for one row.
         remainder: The total less the listed routes.
+        has_remainder: Whether that is more than rounding.
+        opposing: The sum of all the routes that go against the effect.
         ungrouped: The sum of the paths that cross no group.
         direct: The part of that which goes straight from the input to the logits.
         flows: The sum of the paths that go `from` one group, or the input (None), `to` the next that they cross, or
@@ -137,7 +148,7 @@ class Explanation(RunResult):
         within: For groups that were given, the sum of the paths whose heads are all in them. Otherwise None.
         faithfulness: With `check` as well, the share of the effect that comes back when those paths alone are given
             the prompt's input in the baseline's run. Otherwise None.
-        verdict: "explained", "near zero" or "spread thin".
+        verdict: "explained"; or "near zero", "cancelling", "not borne out" or "spread thin".
         expr: The account in sympy: a term for each route, with a symbol for each group, and the remainder.
         scale: The size that shares are of: the effect, or if that is near zero, the largest node.
         circuit: For groups that were given, the pattern of the paths that use no other head. Otherwise None.
@@ -150,12 +161,14 @@ class Explanation(RunResult):
     """
 
     kind: ClassVar = "explanation"
-    derived: ClassVar = ("remainder",)
+    derived: ClassVar = ("summary", "remainder")
 
+    predictions: dict[str, Predicted]
     groups: list[Group]
     routes: list[Route]
     total: float
     standard_error: float | None
+    opposing: float
     ungrouped: float
     direct: float
     flows: list[FlowRecord]
@@ -166,6 +179,14 @@ class Explanation(RunResult):
     scale: float
     circuit: str | None
     model_shape: Shape
+
+    @property
+    def summary(self) -> str:
+        return " ".join(sentences(self)).replace("\xa0", " ")
+
+    @property
+    def has_remainder(self) -> bool:
+        return abs(self.remainder) > 1e-5 * abs(self.scale)
 
     @property
     def remainder(self) -> float:
@@ -194,96 +215,34 @@ class Explanation(RunResult):
         from pathalg.symbolic.account import latex
 
         terms = [(route.value, route.groups) for route in self.routes]
-        return latex(self.total, terms, self.remainder if self._has_remainder else None)
+        return latex(self.total, terms, self.remainder if self.has_remainder else None)
 
     def records(self) -> list[Record]:
         """One dict for each route."""
         return [asdict(route) for route in self.routes]
 
-    def __repr__(self) -> str:
-        patterns = [f"{i}  {visible(route.pattern)}" for i, route in enumerate(self.routes, 1)]
-        pasting = ["Each route as a pattern, to paste in quotes into sum, rank, patch or decode:", *patterns]
-        if self.circuit is not None:
-            pasting += ["The paths that use no head outside the groups:", f"   {visible(self.circuit)}"]
-        parts = [self._groups().text(), self.table().text(), "\n".join(pasting) if patterns else ""]
-        return "\n\n".join(filter(None, parts))
+    def details(self) -> str:
+        """Write out all of the account, of which printing it gives one screen.
 
-    def _repr_html_(self) -> str:
-        return self._groups().html() + self.table().html()
+        Returns:
+            Text that also has each group's two patches, where all its heads look, the formula, and each route as a
+            pattern.
 
-    def _groups(self) -> Table:
-        error = "" if self.standard_error is None else f" ± {number(self.standard_error, '')} (standard error)"
-        above = [*self.question.lines(total=self.total), "", f"The effect is {number(self.total)}{error}."]
-        rows = [
-            {"group": "" if i else group.name, "what it is": line}
-            for group in self.groups
-            for i, line in enumerate(_group_lines(group))
-        ]
-        return Table([*above, *verdict_lines(self)], rows, _key(self.groups))
+        Example:
+            >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
+            >>> "through" in pa.explain(run).details()
+            True
+        """
+        return printing.details(self)
 
     def table(self) -> Table:
-        if not self.routes:
-            return Table(["No path carries anything."], [])
-        rows = [self._row(i, route) for i, route in enumerate(self.routes, 1)]
-        if self._has_remainder:
-            rows.append(self._row("", Route(["all other routes"], "", self.remainder, None)))
-        above = ["A route is all the paths that cross each of its groups, and no other group."]
-        if any(route.patched is not None for route in self.routes):
-            above.append("Patched is its effect in the real model: the mean of taking it out and of putting it back.")
-        return Table(above, rows, [*self._sum_lines(), "", *self._outside_lines()])
+        return printing.route_table(self)
 
-    @property
-    def _has_remainder(self) -> bool:
-        """Beyond rounding."""
-        return abs(self.remainder) > 1e-5 * abs(self.scale)
+    def __repr__(self) -> str:
+        return printing.screen(self)
 
-    def _row(self, label: int | str, route: Route) -> Record:
-        has_shares = self.verdict != "near zero"
-
-        def share(value: float | None) -> Formatted | None:
-            return Formatted(percent(value / self.total)) if has_shares and value is not None else None
-
-        return {
-            "#": label,
-            "share": share(route.value),
-            "value": route.value,
-            "s.e.": None if route.standard_error is None else Formatted(number(route.standard_error, "")),
-            "patched": share(route.patched) if has_shares else route.patched,
-            "route": route_label(self, route),
-        }
-
-    def _sum_lines(self) -> list[str]:
-        """`expr`, without the wait for sympy."""
-
-        def term(value: float, names: list[str]) -> str:
-            symbols = [name if name.isalnum() else f"[{name}]" for name in reversed(names)]
-            text = " ".join([unbroken(f"{'-' if value < 0 else '+'} {abs(value):.3g}"), *map(unbroken, symbols)])
-            return unbroken(text) if len(text) < WIDTH // 2 else text
-
-        terms = [term(route.value, route.groups) for route in self.routes]
-        if self._has_remainder:
-            terms.append(term(self.remainder, []))
-        first = terms[0].replace("\xa0", "", 1).removeprefix("+")
-        return ["As a sum, with later groups on the left and the remainder last:", " ".join([first, *terms[1:]])]
-
-    def _outside_lines(self) -> list[str]:
-        def sized(value: float) -> str:
-            if self.verdict == "near zero":
-                return number(value)
-            return f"{percent(value / self.total).removeprefix('+')} of the effect"
-
-        lines = [f"The paths that cross no group carry {sized(self.ungrouped)}."]
-        if abs(self.direct) > 0.005 * abs(self.scale):
-            lines.append(f"Of those, the direct path from the input to the logits carries {sized(self.direct)}.")
-        if self.within is not None:
-            lines.append(f"The paths that use no head outside the groups carry {sized(self.within)}.")
-        if self.faithfulness is not None:
-            lines.append(f"Put back alone in the baseline's run, they restore {self.faithfulness:.0%} of it.")
-        if self.within is not None or self.verdict != "explained":
-            for what, is_head in (("heads", True), ("other nodes", False)):
-                missed = [f"{n['node']} {number(n['value'])}" for n in self.missed if n["head"] == is_head]
-                lines += [f"The largest {what} in no group are {', '.join(map(unbroken, missed))}."] * bool(missed)
-        return lines
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in printing.tables(self))
 
     def _figure(self, caption: bool, names: object) -> graphviz.Digraph:
         from pathalg.analyses.explanation.figure import figure  # which imports this file
@@ -293,7 +252,7 @@ class Explanation(RunResult):
     def _waterfall(self) -> Figure:
         from pathalg.rendering import charts
 
-        labels = [*(route_label(self, route) for route in self.routes), "all other routes", "total"]
+        labels = [*(printing.route_label(self, route) for route in self.routes), "all other routes", "total"]
         values = [*(route.value for route in self.routes), self.remainder, self.total]
         return charts.bars(labels, values, self.question.explained(), self._group_key(), accumulate=True)
 
@@ -303,72 +262,3 @@ class Explanation(RunResult):
         return "\n".join("    ".join(keys[i : i + 2]) for i in range(0, len(keys), 2))
 
     views: ClassVar = {"groups": GroupDiagram(_figure), "waterfall": Plot(_waterfall)}
-
-
-def route_label(explanation: Explanation, route: Route) -> str:
-    separator = " " if all(len(group.name) == 1 for group in explanation.groups) else ", "
-    return separator.join(route.groups) or "(no group)"
-
-
-def percent(share: float) -> str:
-    return f"{share:+.0%}" if abs(share) > 0.005 else "0%"
-
-
-def verdict_lines(explanation: Explanation) -> list[str]:
-    if explanation.verdict == "near zero":
-        return [
-            "That is near zero, so there is no circuit to report: what follows is only the flows that cancel. "
-            "Check the target, or choose a baseline that changes the answer."
-        ]
-    if explanation.verdict == "explained":
-        return []
-    if explanation.within is not None:
-        return ["These groups leave much of it out, so they are not its whole circuit."]
-    return [
-        "It is spread too thin for these groups, and what follows is a part of it, not a circuit. "
-        "Try more groups or routes (--groups, --top), or list single nodes (nodes)."
-    ]
-
-
-def _group_lines(group: Group) -> list[str]:
-    members = _few(group.members)
-    heading = f"{group.description}: {members}" if members else group.description
-    return [heading, *(f"- {line}" for line in what_it_does(group))]
-
-
-def what_it_does(group: Group) -> list[str]:
-    """Where its heads look, and which tokens it raises and lowers."""
-    lines = [_look_line(look, group) for look in group.looks[:LOOKS_SHOWN]]
-    ways = {"raises": group.raises, "lowers": group.lowers}
-    if said := [f"{way} {listed_tokens(tokens)}" for way, tokens in ways.items() if tokens]:
-        lines.append("; ".join(said))
-    return lines
-
-
-def _few(names: list[str]) -> str:
-    more = len(names) - MEMBERS_SHOWN
-    return " ".join(names[:MEMBERS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def _look_line(look: Record, group: Group) -> str:
-    ours, theirs = (
-        unbroken(f"{at['position']}:{quoted(at['token'])}{' (itself)' * at['itself']} {at['weight']:.0%}")
-        for at in (look["prompt"], look["baseline"])
-    )
-    who = "all" if look["heads"] == group.members and len(look["heads"]) > 1 else _few(look["heads"])
-    role = f" ({look['role']})" if look["role"] else ""
-    verb = "attend" if len(look["heads"]) > 1 else "attends"
-    moves_about = len(group.tokens) > 1 or len({other["from"] for other in group.looks}) > 1
-    start = f" from {look['from']}" if moves_about else ""
-    return f"{who}{role} {verb}{start} to {ours} {unbroken('/ ' + theirs)}"
-
-
-def _key(groups: list[Group]) -> list[str]:
-    """How to read the lines about groups."""
-    lines = []
-    if heads := [look["heads"][0] for group in groups for look in group.looks]:
-        layer, index = heads[0].split(".")
-        lines.append(f"{heads[0]} is layer {layer}'s head {index}. Attention is given for the prompt / the baseline.")
-    if any(group.raises or group.lowers for group in groups):
-        lines.append("Tokens raised and lowered are among those that either run finds likely.")
-    return lines

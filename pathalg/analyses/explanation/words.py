@@ -37,14 +37,20 @@ class Describer:
         self.example = run.rows[0].examples[0]
         self.tokens = [token_labels(run.question.tokens), token_labels(run.question.baseline_tokens or [])]
 
+    def predictions(self) -> dict[str, Record]:
+        best = self.first_row.logits.softmax(-1).max(-1)
+        pairs = zip(RUNS, self.run.model.tokens(best.indices.tolist()), best.values.tolist(), strict=True)
+        return {run: {"token": token, "probability": p} for run, token, p in pairs}
+
     def slots(self, j: int) -> list[int]:
         """Where much passes group j, most first."""
         sizes = self.first_row.by_slot[j]
         order = sizes.argsort(descending=True, stable=True).tolist()
         return [slot for slot in order if sizes[slot] > LEAST_SLOT * sizes.max()]
 
-    def group(self, j: int, value: float, helps: bool | None, with_tokens: bool) -> Group:
-        """`helps` says whether it adds to the effect, or is None if there is no effect to add to."""
+    def group(self, j: int, value: float, patches: tuple[float, float], helps: bool | None, with_tokens: bool) -> Group:
+        """`patches` are the effects of taking it out and of putting it back. `helps` says whether it adds to the
+        effect, or is None if there is no effect to add to."""
         found, slots = self.groups[j], self.slots(j)
         members = list(_sizes(found.nodes, lambda node: node_of(node.item)))
         port = _main(_sizes(found.nodes, lambda node: node.item.port if isinstance(node.item, Step) else ""))
@@ -69,6 +75,9 @@ class Describer:
             members=list(map(str, members)),
             description=description,
             value=value,
+            patch_effect=patches[0],
+            restore_effect=patches[1],
+            patched=(patches[1] - patches[0]) / 2,
             position=position,
             tokens=[self.run.question.tokens[slot] for slot in sorted(slots)],
             attends={run: looks[0][run] for run in RUNS} if looks else None,

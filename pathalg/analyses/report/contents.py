@@ -7,7 +7,9 @@ from dataclasses import asdict, dataclass
 from pathalg.analyses.explanation.account import explain
 from pathalg.analyses.explanation.figure import drawn_flows, figure
 from pathalg.analyses.explanation.groups import given_words
-from pathalg.analyses.explanation.result import Explanation, Group, verdict_lines, what_it_does
+from pathalg.analyses.explanation.printing import what_it_does
+from pathalg.analyses.explanation.result import Explanation, Group
+from pathalg.analyses.explanation.summary import verdict_lines
 from pathalg.analyses.ranking import Ranking, rank, status_line
 from pathalg.analyses.report.attention import MAX_QUERIES, MAX_ROWS, row_record
 from pathalg.analyses.report.inside import Inside, holder

@@ -1,0 +1,148 @@
+"""The plain sentences that open an explanation. Each states figures that the explanation holds, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from pathalg.analyses.explanation import verdict
+from pathalg.questions.question import Question
+from pathalg.text import as_typed, quoted, unbroken, unbroken_quotes, visible
+from pathalg.types import Record
+
+if TYPE_CHECKING:
+    from pathalg.analyses.explanation.result import Explanation, Group
+
+BLANK = "<mean>"  # how a blanked token is spelt
+MOST_CHANGES, LONGEST_CHANGE = 2, 40  # stretches of changed text that are quoted, and the characters in each
+MOST_NAMED = 2  # groups whose patches are quoted in one sentence, and heads named in a group
+
+
+def sentences(explanation: Explanation) -> list[str]:
+    """With no-break spaces inside quoted tokens."""
+    opening = [_prediction(explanation), _dependence(explanation), *_main_route(explanation)]
+    return [*opening, *verdict_lines(explanation)]
+
+
+def percent(share: float, sign: str = "+") -> str:
+    return f"{share:{sign}.0%}" if abs(share) > 0.005 else "0%"
+
+
+def joined(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def _said(prediction: Record) -> str:
+    return unbroken(f"{quoted(prediction['token'])} (p = {prediction['probability']:.2g})")
+
+
+def _prediction(explanation: Explanation) -> str:
+    question = explanation.question
+    same_prompt = all(row.prompt == question.questions[0].prompt for row in question.questions)
+    where = "" if same_prompt else f" in the first of {question.rows:,} rows"
+    return f"{visible(question.model)} predicts {_said(explanation.predictions['prompt'])}{where}."
+
+
+def _dependence(explanation: Explanation) -> str:
+    question, total = explanation.question, explanation.total
+    ours, theirs = (explanation.predictions[run] for run in ("prompt", "baseline"))
+    says = f"it {'still ' * (ours['token'] == theirs['token'])}predicts {_said(theirs)}"
+    change = f"the {unbroken_quotes(question.quantity)} is {abs(total):.3g} {'lower' if total >= 0 else 'higher'}"
+    if question.rows == 1:
+        return f"{_swap(question)} {says}, and {change}."
+    return f"{_swap(question)} {says}. Over the {question.rows:,} baselines, {change} on average."
+
+
+def _swap(question: Question) -> str:
+    """How the first row's baseline differs from its prompt."""
+    sides = {"prompt": question.tokens, "baseline": question.baseline_tokens or question.tokens}
+    differs = [ours != theirs for ours, theirs in zip(*sides.values(), strict=True)]
+    stretches = [list(slots) for changed, slots in groupby(range(len(differs)), differs.__getitem__) if changed]
+
+    def text(run: str, slots: list[int]) -> str:
+        return as_typed([sides[run][slot] for slot in slots if slot not in question.copies(run)])
+
+    swaps = dict.fromkeys((text("prompt", slots), text("baseline", slots)) for slots in stretches)
+    if not swaps:
+        return "In the baseline's run"
+    if len(swaps) > MOST_CHANGES or any(not 0 < len(side) <= LONGEST_CHANGE for swap in swaps for side in swap):
+        return f"In the baseline, which differs at {sum(differs):,} of {len(differs):,} tokens,"
+    return "With " + joined([_replaced(*swap) for swap in swaps])
+
+
+def _replaced(ours: str, theirs: str) -> str:
+    if not theirs.replace(BLANK, ""):
+        return f"{unbroken(quoted(ours))} blanked"
+    return f"{unbroken(quoted(theirs))} in place of {unbroken(quoted(ours))}"
+
+
+def _main_route(explanation: Explanation) -> list[str]:
+    """The largest route that adds to the effect. Where large values only cancel, there is none to speak of."""
+    route = next((route for route in explanation.routes if (route.share or 0) > 0), None)
+    if route is None or explanation.verdict == verdict.CANCELLING:
+        return []
+    start = f"The main route carries {route.share:.0%} of that"
+    stops = [_stop(group) for group in explanation.groups if group.name in route.groups]
+    if len(stops) < 2:
+        return [f"{start}, and crosses {stops[0] + ' alone' if stops else 'none of the groups'}."]
+    return [f"{start}, through groups in series: {', then '.join(stops)}."]
+
+
+def _stop(group: Group) -> str:
+    """Heads are named. An MLP's own value says little, since each of a chain may undo the one before."""
+    members = ""
+    if group.has_heads or len(group.members) == 1:
+        more = len(group.members) - MOST_NAMED
+        members = " " + joined([*group.members[:MOST_NAMED], *[f"{more} more"] * (more > 0)])
+    tokens = [unbroken(quoted(token)) for token in group.tokens]
+    place = f" at {tokens[0]}" if len(tokens) == 1 else f" at {len(tokens)} tokens" * bool(tokens)
+    return f"{group.label}{members}{place} ({visible(group.name)})"
+
+
+def verdict_lines(explanation: Explanation) -> list[str]:
+    """The verdict and its grounds, and how groups depend on one another."""
+    if explanation.verdict == verdict.NEAR_ZERO:
+        return [
+            "The effect is near zero, so there is no circuit to report: what follows is only the flows that cancel. "
+            "Check the target, or choose a baseline that changes the answer."
+        ]
+    groups, total = explanation.groups, explanation.total
+    lines = _grounds(explanation)
+    for found, what in (
+        (verdict.in_series(groups, total), "works only in series with other parts"),
+        (verdict.backed_up(groups, total), "is backed up by other parts"),
+    ):
+        if found and explanation.verdict != verdict.CANCELLING:
+            first, *others = sorted(found, key=lambda group: -verdict.size(group))
+            lost, restored = (percent(x / total, "") for x in (-first.patch_effect, first.restore_effect))
+            also = f" The same holds for {joined([visible(group.name) for group in others])}." if others else ""
+            lines.append(
+                f"{visible(first.name)} {what}: taking it out loses {lost} of the effect, and putting it back alone "
+                f"restores {restored}.{also}"
+            )
+    return lines
+
+
+def _grounds(explanation: Explanation) -> list[str]:
+    total = explanation.total
+    if explanation.verdict == verdict.EXPLAINED:
+        return ["Patching the groups bears their shares out."] * bool(explanation.groups)
+    if explanation.verdict == verdict.CANCELLING:
+        return [
+            f"Large values only cancel here, so this is not a circuit: the routes against the effect add up to "
+            f"{percent(explanation.opposing / total)} of it. Choose a baseline that is closer to the prompt."
+        ]
+    if explanation.verdict == verdict.NOT_BORNE_OUT:
+        figures = [
+            f"{visible(group.name)} has a share of {percent(group.value / total)} but is patched at "
+            f"{percent(group.patched / total)}"
+            for group in verdict.doubted(explanation.groups)[:MOST_NAMED]
+        ]
+        return [f"Patching does not bear the shares out, so this is not a tested circuit: {', and '.join(figures)}."]
+    if explanation.within is not None:
+        return ["These groups leave much of it out, so they are not its whole circuit."]
+    return [
+        "The effect is spread too thin for these groups, and what follows is a part of it, not a circuit. "
+        "Try more groups or routes (--groups, --top), or list single nodes (nodes)."
+    ]
