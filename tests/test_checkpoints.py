@@ -47,7 +47,9 @@ changes = pytest.mark.parametrize(
 
 
 @changes
-def test_weights_that_fit_outlive_their_file(saved, change):
+@pytest.mark.parametrize("large", [0, 2**23])
+def test_weights_that_fit_outlive_their_file(saved, change, large, monkeypatch):
+    monkeypatch.setattr("pathalg.loading.checkpoint._LARGE", large)
     file, model = saved
     output(model)
     change(file)

@@ -72,7 +72,7 @@ def test_quantised_weights_are_dequantised(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "fields", "says"),
-    [("bert", {"initializer_range": 0.02}, "later tokens"), ("llama", {"is_encoder_decoder": True}, "an encoder")],
+    [("bert", {}, "later tokens"), ("llama", {"is_encoder_decoder": True}, "an encoder")],
 )
 def test_what_is_no_causal_language_model_is_refused(kind, fields, says, tmp_path):
     saved(tmp_path, kind, **TEXT | fields)

@@ -24,6 +24,7 @@ from pathalg.memory import device_memory
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 _FLOATS = (*DTYPES.values(), torch.float16)
+_LARGE = 2**23  # bytes. A smaller tensor is copied in about the time that it takes to open its file again
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Stored:
 
     def held(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The tensor in memory, where no later change to a file reaches it."""
-        if self.file is None or self.file.suffix != ".safetensors":
+        if self.file is None or self.file.suffix != ".safetensors" or self.tensor.nbytes < _LARGE:
             return self.tensor.to(device, dtype, copy=self.file is not None)
-        # Pages that have been read count as memory until their mapping is closed, so each tensor gets its own.
+        # Pages that have been read count as memory until their mapping is closed, so a large tensor gets its own.
         with safe_open(self.file, "pt") as opened:
             tensor: Tensor = opened.get_tensor(self.key)
             return tensor.to(device, dtype, copy=True)

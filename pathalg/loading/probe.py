@@ -97,7 +97,7 @@ def check_causal(model: Any, name: str) -> None:
             f"{name} gives no logits for token ids alone ({visible(reason(error))[:200]}): use a causal language model"
         ) from None
     change = (first - second).abs()
-    if change[:-1].max() > 1e-4 * max(change[-1].max(), first.std()):
+    if change[:-1].max() > 1e-3 * first.std():  # in a mixture of experts, a later token changes the rounding
         raise PathalgError(f"{name} lets a position see later tokens, as an encoder does: use a causal language model")
 
 
