@@ -113,7 +113,7 @@ def test_a_mask_puts_the_mean_embedding_in_place_of_its_text(bos):
     embedded = oracle.get_input_embeddings()(torch.tensor(ids))
     embedded[-4:-2] = oracle.get_input_embeddings()(torch.arange(20)).mean(0)
     expected = tiny.logits("gemma2", ids)[-1, 6] - oracle(inputs_embeds=embedded[None]).logits[0, -1, 6]
-    run = pa.trace(with_letters("gemma2"), "abcde", "f", mask="bc", bos=bos)
+    run = pa.trace(with_letters("gemma2"), "abcde", "f", mask="bc", bos=bos, measure="logit")
     assert pa.evaluate(run) == pa.evaluate(run, "tok@changed ...") == pytest.approx(float(expected), abs=1e-5)
     assert torch.allclose(run.logits(baseline=True).float(), oracle(inputs_embeds=embedded[None]).logits[0], atol=1e-4)
 
@@ -124,7 +124,7 @@ def test_a_mask_puts_the_mean_embedding_in_place_of_its_text(bos):
         (["--mask", "E"], "is not in the prompt"),
         (["--mask", "B", "--baseline", "A C C A"], "give one, not both"),
         (["--chat"], "no chat template"),
-        (["--measure", "prob"], "needs the contrast rule"),
+        (["--measure", "odds"], "choose from"),
     ],
 )
 def test_a_bad_mask_chat_or_measure_gets_one_error(cli, arguments, says):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tiny
 import torch
@@ -5,6 +7,7 @@ from conftest import hub_model
 from tiny import with_letters
 
 import pathalg as pa
+from pathalg.questions.spacing import joins_space
 
 PROMPTS, BASELINES = [[1, 2, 3, 4, 5, 6, 7], [8, 9], [3, 1, 4, 1]], [[1, 2, 9, 4, 5, 6, 7], [7, 9], [3, 1, 4, 2]]
 
@@ -162,8 +165,18 @@ def test_a_space_at_the_end_of_a_prompt_moves_to_its_answers():
     prompt, baseline = "She saw the green ship. It was a green", "She saw the small ship. It was a green"
     right = pa.trace("two-layer", prompt, " ship", {" house", " room"}, baseline)
     assert str(pa.trace("two-layer", prompt + " ", "ship", {"house", "room"}, baseline + " ")) == str(right)
+    assert pa.trace("two-layer", prompt + " ", " ship").output == pa.trace("two-layer", prompt, " ship").output
     harness = pa.trace("two-layer", data=[{"context": prompt + " ", "continuation": "ship"}])
     assert harness.output == pa.trace("two-layer", prompt, " ship").output
+
+
+def test_with_no_answer_a_last_space_stays_only_where_digits_need_it():
+    def splitting(pattern):
+        return lambda text: re.findall(pattern, text)
+
+    assert joins_space("2 + 2 = ", [], splitting(r" ?\S+| "))
+    assert not joins_space("2 + 2 = ", [], splitting(r" ?[^\s\d]+|\d| "))
+    assert not joins_space("if x:\n   ", [" return"], splitting(r" ?\S+|\s"))
 
 
 def test_no_break_spaces_are_kept_and_pointed_out():

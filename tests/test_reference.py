@@ -79,8 +79,9 @@ def test_gpt2s_tokens():
     with pytest.warns(pa.PathalgWarning, match='" Mary" is likelier'):
         bare = pa.trace(model, "He gave it to", "Mary")
     assert bare.output == pa.trace(model, "He gave it to", 24119).output
+    assert pa.trace(model, "to ").tokens == ["<|endoftext|>", "to"]
     with pytest.warns(pa.PathalgWarning, match="ends in a space"):
-        assert pa.trace(model, "to ").tokens == ["<|endoftext|>", "to", " "]
+        assert pa.trace(model, "to  ", " be").tokens == ["<|endoftext|>", "to", " ", " "]
     assert pa.trace(model, "<|endoftext|>a 😀").tokens == ["<|endoftext|>", "a", " \\xf0\\x9f\\x98", "\\x80"]
     assert 'log-probability of " Mary"' in str(pa.trace(model, GPT2["frozen"]["prompt"]))
 

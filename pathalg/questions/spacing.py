@@ -29,18 +29,26 @@ def answers_after(text: str | None, starts_reply: bool, asked: RawRow) -> dict[s
 
 
 def joins_space(text: str, answers: Iterable[Any], encode: Callable[[str], list[int]]) -> bool:
-    """Whether a space that ends the text would be part of an answer's token, if the two were written together."""
+    """Whether a space that ends the text would be part of an answer's token, if the two were written together.
+
+    With no answer, it must be part of a word's token and of a number's, since many vocabularies keep it from digits.
+    """
     if not text.endswith(" ") or text == " ":
         return False
-    words = [word for answer in answers for word in _members(answer)]
-    if not all(isinstance(word, str) and word[:1].strip() for word in words):
+    words, alone = [word for answer in answers for word in _members(answer)], encode(text)
+    if not all(isinstance(word, str) for word in words):
         return False
-    alone = encode(text)
+    if not text[-2].isspace():  # then it is no indentation, and an answer's own space is the same one typed twice
+        words = [word.removeprefix(" ") for word in words]
+        if not words:
+            return all(encode(text + word)[: len(alone)] != alone for word in ("the", "1"))
+    if not all(word[:1].strip() for word in words):
+        return False
     return any(encode(text + word)[: len(alone)] != alone for word in words)
 
 
 def with_space(answer: Any) -> Any:
-    return _each(answer, lambda word: " " + word)
+    return _each(answer, lambda word: " " + word.removeprefix(" "))
 
 
 def _members(answer: Any) -> list[Any]:
