@@ -28,7 +28,7 @@ def test_rows_of_different_lengths_each_equal_their_result_alone(name, rule):
         assert pa.patch(together, pattern).effect == pytest.approx(
             sum(pa.patch(r, pattern).effect for r in alone) / 3, abs=1e-9
         )
-    for row in pa.rank(together, top=5, positions=True, prove=True):
+    for row in pa.rank(together, top=5, positions="numbered", prove=True):
         assert max(row.path.positions) < 0
         assert pa.evaluate(together, row.path) == pytest.approx(row.value, abs=1e-9)
 

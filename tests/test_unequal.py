@@ -242,10 +242,12 @@ def test_a_named_position_is_each_rows_own_numbers(pattern, word, name):
         assert (summed["value"], patched["effect"]) == pytest.approx(expected, abs=1e-9)
 
 
-def test_the_command_names_positions(cli, tmp_path):
+def test_the_command_names_positions_in_rows_of_mixed_lengths(cli, tmp_path):
     (tmp_path / "a.csv").write_text("prompt,baseline,target\nA B C D A,E B C D A,B\nF G H A B C G,F D E H A B C G,H\n")
-    status, text, _ = cli("rank", "induction", "--data", "a.csv", "--named-positions", "--top", "1")
+    status, text, _ = cli("rank", "induction", "--data", "a.csv", "--positions", "--top", "1")
     assert (status, "tok@changed 0.0:v@after 1.0:k@-1" in text) == (0, True)
+    status, text, _ = cli("rank", "induction", "--data", "a.csv", "--numbered-positions", "--top", "1")
+    assert (status, "tok@-" in text) == (0, True)
 
 
 def test_a_position_that_could_be_a_slot_or_a_token_is_refused():

@@ -126,8 +126,8 @@ def compare(
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
         top: How many paths to take from each run.
-        positions: True tells apart the token positions that each step writes to. "named" does so by where the baseline
-            differs (@changed, @after and so on), which suits rows of mixed templates.
+        positions: True tells apart the token positions that each step writes to. They are "numbered", or in rows of
+            mixed lengths "named" by where the baseline differs (@changed, @after and so on). Either word chooses.
         prove: Whether to guarantee that no larger path was missed, which takes about ten times as long.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
 

@@ -161,8 +161,8 @@ def nodes(
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
         top: How many nodes to keep. By default all are kept, and 20 are printed.
-        positions: True tells apart the token positions that each step writes to. "named" does so by where the baseline
-            differs (@changed, @after and so on), which suits rows of mixed templates.
+        positions: True tells apart the token positions that each step writes to. They are "numbered", or in rows of
+            mixed lengths "named" by where the baseline differs (@changed, @after and so on). Either word chooses.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
 
     Returns:
@@ -178,7 +178,7 @@ def nodes(
     top = None if top is None else whole_number("top", top, 1, 10**9)
     chosen = run.select(paths, split)
     # Sums need no label to lie in one class of the set's, so its own positions do not force a resolution.
-    resolution = run.resolution(positions, run.select(None), prefer_names=True)
+    resolution = run.resolution(positions, run.select(None))
     sums, totals = node_sums(run, run.bind(chosen), resolution, everything=chosen.is_everything)
     run.audit(totals if chosen.is_everything else run.totals())
     values = NodeValues(sums.without_embeddings(), len(run.rows))

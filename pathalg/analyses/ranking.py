@@ -40,10 +40,6 @@ if TYPE_CHECKING:
 
 MAX_TOP = 100_000
 CANCELLING = 5  # times the total, in listed magnitudes
-OFFER_OF_NAMES = (
-    "The rows differ in length, so one offset from the end can be different words. With --named-positions "
-    "(positions='named'), paths are placed at @changed, @after and @between instead."
-)
 
 
 PathRecord = Annotated[
@@ -304,8 +300,8 @@ def rank(
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
         top: How many to list. There are fewer if the rest are no larger than rounding error.
-        positions: True tells apart the token positions that each step writes to. "named" does so by where the baseline
-            differs (@changed, @after and so on), which suits rows of mixed templates.
+        positions: True tells apart the token positions that each step writes to. They are "numbered", or in rows of
+            mixed lengths "named" by where the baseline differs (@changed, @after and so on). Either word chooses.
         prove: Whether to guarantee that no larger path was missed, which takes about ten times as long.
         check: Whether to patch each listed path in both directions.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
@@ -339,8 +335,6 @@ def rank(
             rows = [Ranked(row.path, row.value, row.standard_error, *effects.get(row.path, ())) for row in rows]
 
     question = run.question
-    if resolution.by == "number" and run.has_baseline and len({end for end, _ in run.executor.templates}) > 1:
-        question = replace(question, notes=[*question.notes, OFFER_OF_NAMES])
     if note := _cancelling(rows, float(largest.totals.mean())):
         question = replace(question, notes=[*question.notes, note])
     columns = {str(row.path): largest.by_row[row.path].tolist() if len(run.rows) > 1 else [row.value] for row in rows}

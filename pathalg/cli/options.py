@@ -109,10 +109,15 @@ class Places:
             "--named-positions", "Name positions by where the baseline differs (@changed, @after), for mixed templates."
         ),
     ] = False
+    numbered_positions: Annotated[
+        bool, switch("--numbered-positions", "Number positions even if rows differ in length, counting from the end.")
+    ] = False
 
     @property
     def how(self) -> bool | str:
-        return "named" if self.named_positions else self.positions
+        if self.named_positions and self.numbered_positions:
+            raise PathalgError("positions are named or numbered: give one of these flags, not both")
+        return "named" if self.named_positions else "numbered" if self.numbered_positions else self.positions
 
 
 @dataclass

@@ -108,14 +108,18 @@ class Run:
             check_position(name, self.executor.templates, self.has_baseline)
         return chosen
 
-    def resolution(self, positions: object, paths: PathSet, prefer_names: bool = False) -> Resolution:
-        """`positions` is a flag, or says how to call them: "named" or "numbered"."""
+    def resolution(self, positions: object, paths: PathSet) -> Resolution:
+        """`positions` is a flag, or says how to call them: "named" or "numbered".
+
+        In rows of mixed lengths one number falls on different words, so the flag then means names, unless the set
+        itself has numbers.
+        """
         if isinstance(positions, str) and positions in ("named", "numbered"):
             by = "name" if positions == "named" else "number"
         elif flag("positions", positions):
             mixed = self.has_baseline and len({row.examples[0].end for row in self.rows}) > 1
-            numbers = any(isinstance(where, tuple) and where != (-1, -1) for where in paths.positions)
-            by = "name" if prefer_names and mixed and not numbers else "number"
+            numbers = any(isinstance(where, tuple) for where in paths.positions)
+            by = "name" if mixed and not numbers else "number"
         else:
             by = None
         if by == "name" and not self.has_baseline:

@@ -47,7 +47,7 @@ def _by_position(run: Run, paths: Paths | None, everywhere: bool) -> tuple[dict[
     """With `@{}` the pattern gets each position. With `{}` it gets each layer's heads, and its MLP, at each position.
     With neither, the set's paths are patched as they stand in the stream at each position before each layer."""
     shape, first = run.graph.shape, run.rows[0].examples[0]
-    resolution = run.resolution(True, run.select(None), prefer_names=True)
+    resolution = run.resolution(True, run.select(None))
     labels: set[Position | None] = set()
     for example in (example for row in run.rows for example in row.examples):
         labels.update(resolution.labels(template(example))[0 if everywhere else first_slot(example, run.graph) :])

@@ -67,8 +67,8 @@ def report(
         paths: The set whose largest paths are listed: a pattern such as "through 9.9", a path, a `PathSet`, a route,
             or a list of these. The page then opens on them. The default is all paths.
         top: How many of the largest paths to list, up to 300.
-        positions: True tells apart the token positions that each step writes to. "named" does so by where the baseline
-            differs (@changed, @after and so on), which suits rows of mixed templates.
+        positions: True tells apart the token positions that each step writes to. They are "numbered", or in rows of
+            mixed lengths "named" by where the baseline differs (@changed, @after and so on). Either word chooses.
         prove: Whether to guarantee that no larger path was missed, which takes several times as long.
         check: Whether to test the listed routes and paths by patching them in both directions.
         names: Your own groups in place of found ones, such as {"name movers": "9.6,9.9"}, or what `pathalg.heads` gave,
