@@ -66,7 +66,7 @@ def test_decoding_gives_the_answers_own_logits_where_all_rows_share_them():
 
 
 def test_a_longer_versus_does_not_move_the_last_position_off_the_prompt():
-    run = pa.trace("two-layer", "She saw the", " same", " zxq")
+    run = pa.trace("two-layer", "She saw the", " same", " zxq", dtype="float64")
     assert "The prompt ends at 3." in str(run)
     assert pa.evaluate(run, "1.0@-1") == pytest.approx(pa.evaluate(run, "1.0@3"))
     assert pa.evaluate(run, "1.0@+1") == pytest.approx(pa.evaluate(run, "1.0@4"))
