@@ -11,11 +11,14 @@ WIDTH = 80  # of printed tables and headings
 
 MAX_TOKENS_SHOWN = 200
 BYTE = re.compile(r"\\x([89a-f][0-9a-f])|^<0x([89A-F][0-9A-F])>$")  # how a token spells part of a character
+JOINERS, AS_EMOJI = ("\u200c", "\u200d"), "\ufe0f"  # they shape the characters beside them, in emoji and in Persian
+WIDE_SPACE = "\u3000"
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Whole characters, and the positions of the tokens that spell them. That is one token, unless they are bytes."""
+    """Whole characters, and the positions of the tokens that spell them. That is one token, unless a character takes
+    several."""
 
     text: str
     positions: range
@@ -26,8 +29,12 @@ def readable(tokens: Sequence[str]) -> list[Piece]:
     pieces: list[Piece] = []
     start = 0
     while start < len(tokens):
-        pieces.append(_piece_from(tokens, start))
-        start = pieces[-1].positions.stop
+        piece = _piece_from(tokens, start)
+        start = piece.positions.stop
+        if pieces and (pieces[-1].text.endswith(JOINERS) or piece.text.startswith((*JOINERS, AS_EMOJI))):
+            last = pieces.pop()
+            piece = Piece(last.text + piece.text, range(last.positions.start, start))
+        pieces.append(piece)
     return pieces
 
 
@@ -60,7 +67,18 @@ def _piece_from(tokens: Sequence[str], start: int) -> Piece:
 
 def visible(text: str) -> str:
     """Spell out whatever a terminal or a picture would hide or obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+    def shows(at: int, character: str) -> bool:
+        if character in JOINERS and 0 < at < len(text) - 1:
+            return all(beside.isprintable() and not beside.isascii() for beside in (text[at - 1], text[at + 1]))
+        return character.isprintable() or character == WIDE_SPACE
+
+    return "".join(c if shows(at, c) else c.encode("unicode_escape").decode() for at, c in enumerate(text))
+
+
+def pictured(text: str) -> str:
+    """For a prompt in a page or a picture, where a newline is a sign that no typed backslash can be taken for."""
+    return visible(text.replace("\n", "↵").replace("\t", "⇥"))
 
 
 def printable(line: str) -> str:
@@ -69,7 +87,8 @@ def printable(line: str) -> str:
 
 
 def quoted(token: str) -> str:
-    return '"' + visible(token).replace('"', '\\"') + '"'
+    """As Python writes text: a typed backslash is doubled, and one that spells a byte is not."""
+    return '"' + visible(re.sub(r"\\(?!x[89a-f][0-9a-f])", r"\\\\", token)).replace('"', '\\"') + '"'
 
 
 def token_line(tokens: Iterable[str]) -> str:
@@ -84,7 +103,7 @@ def unbroken(text: str) -> str:
 
 def unbroken_quotes(text: str) -> str:
     """With no-break spaces inside each pair of quotes, so that a token is never folded."""
-    return re.sub(r'"(?:\\"|[^"])*"', lambda match: unbroken(match[0]), text)
+    return re.sub(r'"(?:\\.|[^"\\])*"', lambda match: unbroken(match[0]), text)
 
 
 def listed_tokens(tokens: Iterable[str]) -> str:

@@ -23,6 +23,8 @@ def every_path(model, rule):
 
 @cache
 def _names(word, item, at):
+    if word.startswith("^"):
+        return isinstance(item, Step) and not _names(word[1:], item, at)
     for name in word.split(","):
         name, _, positions = name.partition("@")
         name, _, port = name.partition(":")
@@ -70,7 +72,7 @@ def patterns(draw, rule, positions=0):
         places = [f"@{positions - 1}", f"@{positions - 2}", f"@0-{positions - 2}", f"@{positions - 2}-{positions - 1}"]
         name = st.tuples(name, st.sampled_from(["", "", *places])).map("".join)
     word = st.lists(name, min_size=1, max_size=2).map(",".join)
-    marked = st.tuples(word, st.sampled_from(["", "", "*", "+", "?"])).map("".join)
+    marked = st.tuples(st.sampled_from(["", "", "", "^"]), word, st.sampled_from(["", "", "*", "+", "?"])).map("".join)
     clause = st.one_of(
         word.map("through {}".format),
         word.map("avoiding {}".format),

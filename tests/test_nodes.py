@@ -75,3 +75,13 @@ def test_nodes_are_drawn(view):
         assert [bar.get_width() for bar in axes.patches] == pytest.approx([n["value"] for n in nodes.nodes[:20]])
     else:
         assert axes.images[0].get_array().sum() == pytest.approx(sum(through_each(enumerated("gpt2")).values()))
+
+
+@pytest.mark.parametrize(
+    ("only", "kept"), [("1.0,m0", {"1.0:q", "1.0:k", "1.0:v", "m0"}), ("m1.0-1", {"m1.0", "m1.1"})]
+)
+def test_only_the_nodes_that_are_named_are_listed(only, kept):
+    every = through_each(enumerated("gpt2", 2))
+    assert by_node(pa.nodes(pair(), only=only)) == pytest.approx({node: every[node] for node in kept}, abs=1e-8)
+    with pytest.raises(pa.PathalgError, match="leave the position out"):
+        pa.nodes(pair(), only="m0@1")

@@ -101,6 +101,7 @@ def test_an_error_points_at_its_place():
         ("0.0 -> 1.1", "arrows"),
         ("0.0, 1.1", "without spaces"),
         ("through", "needs one word"),
+        ("through ^1.1", "avoiding"),
         ("order 2-1", "backward"),
         ("pos", "no source"),
         ("1.*", "cannot read"),
@@ -114,7 +115,7 @@ def test_a_slip_is_an_error(pattern, says):
 
 
 @settings(max_examples=400)
-@given(st.lists(st.sampled_from([*"0129._-,:@*+? mbqL\0é", "...", "through ", "order ", "head", "tok"])).map("".join))
+@given(st.lists(st.sampled_from([*"0129._-,:@*+?^ mbqL\0é", "...", "through ", "order ", "head", "tok"])).map("".join))
 def test_any_text_gives_a_set_or_our_own_error(text):
     try:
         paths = pa.expand("3x3+mlp", text, rule="contrast")

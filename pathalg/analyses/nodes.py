@@ -17,9 +17,10 @@ from pathalg.errors import PathalgError
 from pathalg.isolation import plain_torch
 from pathalg.model.kinds import MLP
 from pathalg.model.nodes import Node, Position, word
-from pathalg.paths.notation import EVERYTHING
+from pathalg.paths.names import graph_for
+from pathalg.paths.notation import EVERYTHING, Word, parse_word
 from pathalg.paths.positions import template
-from pathalg.paths.selection import Paths
+from pathalg.paths.selection import Paths, select
 from pathalg.records import Holds
 from pathalg.rendering import charts
 from pathalg.rendering.table import Formatted, Table, decimals
@@ -151,6 +152,7 @@ def nodes(
     *,
     positions: bool | str = False,
     split: Splits | None = None,
+    only: str | None = None,
 ) -> Nodes:
     """Add up a set's paths through each node. A node is an MLP, or a head with the port that it is entered by.
 
@@ -164,6 +166,7 @@ def nodes(
         positions: True tells apart the token positions that each step writes to. They are "numbered", or in rows of
             mixed lengths "named" by where the baseline differs (@changed, @after and so on). Either word chooses.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
+        only: The nodes to list, as one word such as "9.9", "mlp", or "m8._" for one MLP's neurons. The default is all.
 
     Returns:
         A `Nodes`, whose `nodes` are listed with the largest magnitude first.
@@ -177,10 +180,14 @@ def nodes(
     run = checked_run(run)
     top = None if top is None else whole_number("top", top, 1, 10**9)
     chosen = run.select(paths, split)
+    listed = None if only is None else _listed(only)
+    if listed is not None:
+        chosen = select(graph_for(listed.names, chosen.graph), chosen)
     # Sums need no label to lie in one class of the set's, so its own positions do not force a resolution.
     resolution = run.resolution(positions, run.select(None))
     sums, totals = node_sums(run, run.bind(chosen), resolution, everything=chosen.is_everything)
     run.audit(totals if chosen.is_everything else run.totals())
+    sums = sums if listed is None else sums.only(listed)
     values = NodeValues(sums.without_embeddings(), len(run.rows))
     labels = {label for _, _, label in sums.sums}
     columns = resolution.columns(labels, template(run.rows[0].examples[0]), run.question.tokens)
@@ -195,6 +202,14 @@ def nodes(
         components=_components(sums.without_embeddings(), columns, len(run.rows)),
         columns_by_position=[] if None in columns else list(columns.values()),
     )
+
+
+def _listed(only: object) -> Word:
+    listed = parse_word(only, "name the nodes to list, as in 9.9, mlp or m8._")
+    for name in listed.names:
+        if name.positions is not None:
+            raise name.excerpt.error("leave the position out here, and give --positions to list each")
+    return listed
 
 
 @dataclass(frozen=True)

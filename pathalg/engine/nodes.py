@@ -21,6 +21,7 @@ from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.layers.members import Listed, Members, Numbered
 from pathalg.model.nodes import REST, Item, Node, Position, Step
 from pathalg.paths.lattice import DEAD
+from pathalg.paths.notation import LAST_UNIT, Word
 from pathalg.paths.positions import Resolution
 
 Key = tuple[Listed | Node, str | None, Position | None]  # a block's units, their port (None for sources), a label
@@ -60,6 +61,22 @@ class NodeSums:
         }
         return kept
 
+    def only(self, word: Word) -> NodeSums:
+        """Of the nodes that a word with no positions names."""
+        kept = NodeSums()
+        for (units, port, label), sums in self.sums.items():
+            if isinstance(units, Node):  # many parts, of which a name takes a range
+                named = torch.zeros(sums.shape[1], dtype=torch.bool)
+                for name in word.names:
+                    low, high = name.units or (REST, LAST_UNIT)
+                    if name.matches(_item(replace(units, index=low), port), True):
+                        named[low - REST : high - REST + 1] = True
+            else:
+                named = torch.tensor([word.matches(_item(units[i], port), True) for i in range(sums.shape[1])])
+            if named.any():
+                kept.sums[units, port, label] = sums * named
+        return kept
+
     def merge(self, other: NodeSums) -> NodeSums:
         for key, sums in other.sums.items():
             self._add(key, sums)
@@ -93,10 +110,14 @@ class NodeValues:
         k = bisect_right(self._starts, place) - 1
         (units, port, label), unit = self._keys[k], place - self._starts[k]
         node = replace(units, index=unit + REST) if isinstance(units, Node) else units[unit]
-        item = node if port is None else Step(node, port)
         n, mean = self._n_rows, self.values[i]
         error = math.sqrt(max(0.0, self._squares[i] / n - mean**2) / (n - 1)) if n > 1 else None
-        return NodeValue(item, label, mean, error)
+        return NodeValue(_item(node, port), label, mean, error)
+
+
+def _item(node: Node, port: str | None) -> Item:
+    """A node with no port is a source."""
+    return node if port is None else Step(node, port)
 
 
 Prefixes = Mapping[tuple[LinearLayer, str], Tensor]  # each port's z [state below, 1, batch, pos, unit, d]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from pathalg.model.nodes import POS, TOK, Item, Logits, Node, Step, node_of
-from pathalg.paths.notation import Name, Pattern, PositionClass, Word
+from pathalg.paths.notation import Name, Pattern, PositionClass, Word, excluding
 
 State = Any  # hashable, and private to the automaton that made it
 Symbol = Any  # private too: all that the automaton needs to know about a step or a source
@@ -132,14 +132,6 @@ class EdgeAutomaton:
 
     def accepts(self, state: State, source: Symbol) -> bool:
         return source in self.senders.get(state, ())
-
-
-def excluding(where: PositionClass) -> PositionClass:
-    """The class to use for a name that takes paths out of a set.
-
-    A set with no prompt has every path that some positions would let in. So `avoiding 9.9@3` removes nothing there.
-    """
-    return not where if isinstance(where, bool) else where
 
 
 def _bits(flags: Iterator[bool]) -> int:

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pathalg.model.nodes import Item
-from pathalg.paths.automaton import Automaton, PatternAutomaton, State, Symbol, excluding
-from pathalg.paths.notation import Name, PositionClass
+from pathalg.paths.automaton import Automaton, PatternAutomaton, State, Symbol
+from pathalg.paths.notation import Name, PositionClass, excluding
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -185,7 +185,7 @@ def single_names(text: str, graph: Graph) -> list[Name]:
         kinds = (node.kind for node in graph.stage_of if node.kind.key == name.kind)
         needed = 2 if name.kind in ("head", "f") else next((kind.numbers for kind in kinds), 0)
         vague = None in ranges[:needed] or any(span and span[0] != span[1] for span in ranges)
-        if len(word.names) > 1 or word.optional or word.repeats or vague or name.kind in ("step", "bias"):
+        if len(word.names) > 1 or not word.is_plain or vague or name.kind in ("step", "bias"):
             raise name.excerpt.error("name just one here, such as 0.1: no lists, ranges or wildcards")
         check(name, graph)
     return [word.names[0] for word in pattern.words]

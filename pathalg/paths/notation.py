@@ -107,8 +107,20 @@ class Word:
     names: tuple[Name, ...]
     optional: bool = False
     repeats: bool = False
+    negated: bool = False  # it matches any step that its names do not
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only a list of names."""
+        return not (self.optional or self.repeats or self.negated)
 
     def matches(self, item: Item, where: PositionClass) -> bool:
+        if self.negated:
+            is_step = isinstance(item, Step) and not item.node.on_stream
+            return is_step and not self._lists(item, excluding(where))
+        return self._lists(item, where)
+
+    def _lists(self, item: Item, where: PositionClass) -> bool:
         layer = node_of(item).layer
         if layer not in self._names_at:
             self._names_at[layer] = [name for name in self.names if _in(layer, name.layers)]
@@ -140,11 +152,19 @@ class Pattern:
     def starts_open(self) -> bool:
         """Whether it starts with `...`, so that any steps may come first."""
         first = self.words[0]
-        return first.optional and first.repeats and any(_is_any_step(name) for name in first.names)
+        return first.optional and first.repeats and not first.negated and any(map(_is_any_step, first.names))
 
     @property
     def is_everything(self) -> bool:
         return self.starts_open and len(self.words) == 1 and not self.has_clauses
+
+
+def excluding(where: PositionClass) -> PositionClass:
+    """The class to use for a name that takes paths out of a set.
+
+    A set with no prompt has every path that some positions would let in. So `avoiding 9.9@3` removes nothing there.
+    """
+    return not where if isinstance(where, bool) else where
 
 
 def _is_any_step(name: Name) -> bool:
@@ -188,17 +208,20 @@ def _word(excerpt: Excerpt) -> Word:
     if text in ("...", "…"):
         return Word((Name(excerpt, "step"),), optional=True, repeats=True)
     mark = text[-1] if text[-1] in "*+?" and len(text) > 1 else ""
-    names, start = [], 0
-    for piece in text.removesuffix(mark).split(","):
+    negated = text.startswith("^")
+    names, start = [], int(negated)
+    for piece in text[start:].removesuffix(mark).split(","):
         names.append(_name(excerpt.part(start, start + len(piece))))
         start += len(piece) + 1
-    return Word(tuple(names), optional=mark in ("*", "?"), repeats=mark in ("*", "+"))
+    return Word(tuple(names), optional=mark in ("*", "?"), repeats=mark in ("*", "+"), negated=negated)
 
 
 def _clause(excerpt: Excerpt) -> Word:
     word = _word(excerpt)
     if word.optional or word.repeats:
         raise excerpt.error("a clause names steps without repeating them, as in 'through 9.6,9.9'")
+    if word.negated:
+        raise excerpt.error("a clause takes no ^: to leave steps out, write 'avoiding 9.6,9.9'")
     return word
 
 
@@ -278,6 +301,6 @@ def parse_word(text: object, repair: str) -> Word:
         raise PathalgError(f"{brief(text)} names nothing: {repair}")
     pattern = parse(text)
     word = pattern.words[0]
-    if len(pattern.words) > 1 or pattern.has_clauses or word.optional or word.repeats:
+    if len(pattern.words) > 1 or pattern.has_clauses or not word.is_plain:
         raise PathalgError(f"{brief(text)} is not one word: {repair}")
     return word

@@ -34,7 +34,7 @@ def differences(
 def question_caption(question: Question, total: float) -> list[str]:
     def shortened(run: str) -> str:
         """A long prompt keeps its end, which is what the model continues."""
-        text = visible(as_typed(question.own_tokens(run)))
+        text = as_typed(question.own_tokens(run))
         return quoted(text if len(text) <= LONGEST_PROMPT else "…" + text[-LONGEST_PROMPT:])
 
     mean = f", mean of {question.rows:,} rows such as" if question.rows > 1 else ""

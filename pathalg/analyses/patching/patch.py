@@ -140,9 +140,7 @@ def _is_bare_step(paths: PathSet) -> bool:
     if pattern is None or pattern.has_clauses or len(pattern.words) > 1:
         return False
     (word,) = pattern.words
-    return not (word.optional or word.repeats) and all(
-        name.kind == "f" or paths.graph.shape.of(name.kind) for name in word.names
-    )
+    return word.is_plain and all(name.kind == "f" or paths.graph.shape.of(name.kind) for name in word.names)
 
 
 def _replacement(name: object, scale: object) -> Replacement:
