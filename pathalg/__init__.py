@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pathalg.analyses.circuits.edges import edges as edges
     from pathalg.analyses.comparison import compare as compare
     from pathalg.analyses.composition import composition as composition
+    from pathalg.analyses.cues import cues as cues
     from pathalg.analyses.decoding import decode as decode
     from pathalg.analyses.expand import expand as expand
     from pathalg.analyses.explanation.account import explain as explain
@@ -54,6 +55,7 @@ _HOMES = {
     "trace": "engine.tracing",
     "Run": "engine.run",
     "explain": "analyses.explanation.account",
+    "cues": "analyses.cues",
     "nodes": "analyses.nodes",
     "rank": "analyses.ranking",
     "Ranking": "analyses.ranking",

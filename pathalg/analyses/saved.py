@@ -10,6 +10,7 @@ from pathalg.types import File, Record
 # The module and the class of each kind. They are imported only when they are needed, since most import torch.
 KINDS = {
     "explanation": ("explanation.result", "Explanation"),
+    "cues": ("cues", "Cues"),
     "nodes": ("nodes", "Nodes"),
     "ranking": ("ranking", "Ranking"),
     "sum": ("sums", "Sum"),

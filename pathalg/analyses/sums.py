@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pathalg.analyses.result import RunResult
 from pathalg.arguments import choose
+from pathalg.engine.answers import by_answer
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.nodes import NodeSums, NodeValues, gathered, keep_by_label, node_sums
@@ -82,7 +83,7 @@ class Sum(RunResult):
 
     def _shown_groups(self) -> dict[str, float]:
         """Orders and tokens keep their order. Of a long list of anything else, the largest are shown."""
-        if self.by in ("order", "token") or (self.by != "last" and len(self.groups) <= 2 * MAX_SHOWN):
+        if self.by in ("order", "token", "answer") or (self.by != "last" and len(self.groups) <= 2 * MAX_SHOWN):
             return self.groups
         largest = sorted(self.groups.items(), key=lambda group: -abs(group[1]))
         others = [value for _, value in largest[MAX_SHOWN:]]
@@ -113,7 +114,7 @@ def evaluate(run: Run, paths: Paths | None = None, *, by: str | None = None) -> 
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
         by: How to group the sum: by "order" (the number of heads crossed), "source", "last" (the last step), "token"
-            (the position that a path starts at) or "row".
+            (the position that a path starts at), "answer" (the token of the target that it ends at) or "row".
 
     Returns:
         A float, which is the mean over rows if there are several. With `by`, a `Sum` with its `value` and `groups`.
@@ -239,5 +240,6 @@ GROUPINGS: dict[str, Callable[[Run, Binding], Grouped]] = {
     "source": _by_source,
     "last": _by_last,
     "token": _by_token,
+    "answer": by_answer,
     "row": _by_row,
 }

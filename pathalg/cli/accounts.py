@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import pathalg as pa
-from pathalg.analyses.explanation.result import GROUPS, NEEDS_BASELINE, ROUTES
+from pathalg.analyses.explanation.result import GROUPS, ROUTES
 from pathalg.cli.options import (
     Featured,
     Output,
@@ -48,18 +48,25 @@ def explain(
 ) -> None:
     """Explain an effect by a few groups of heads and MLPs.
 
-    The effect is the change in the answer's score from a baseline to the prompt, so give --baseline or --mask.
+    The effect is the change in the answer's score from a baseline to the prompt. With no --baseline, some are found.
     A route is all the paths that cross each of some groups and no other, and routes add up to the effect exactly.
     Views: groups, waterfall.
     """
     output.prepare("explanation")
     if latex and output.json:
         raise PathalgError("--latex and --json both say what to print: give one, and --save FILE.json for the figures")
-    if not question.may_have_baseline:
-        raise PathalgError(NEEDS_BASELINE)
     names = parse_groups(name) or None
     found = pa.explain(question.trace(source.load()), groups=groups, top=top, names=names, check=check, split=split)
     output.show(found, text=found.latex() if latex else found.details() if details and not output.json else None)
+
+
+def cues(source: Featured, *, question: QuestionOptions, output: Output) -> None:
+    """List the words that an answer rests on, and swaps that change it.
+
+    The swaps are baselines. Any other command finds the same ones with --cue auto, or with --cue and a word.
+    """
+    output.prepare("cues")
+    output.show(pa.cues(question.trace(source.load())))
 
 
 def nodes(
@@ -110,8 +117,8 @@ def neuron(
 
 ALTERNATIVES = (
     {"prompt", "ids", "data"},
-    {"baseline", "baseline_ids", "mask", "baseline_embedding"},
-    {"target", "target_id"},
+    {"baseline", "baseline_ids", "mask", "cue", "baseline_embedding"},
+    {"target", "target_id", "generate"},
     {"versus", "versus_id"},
 )
 

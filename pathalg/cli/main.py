@@ -24,7 +24,9 @@ _UNWRITABLE = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF
 
 JOBS: dict[str, list[Callable[..., None]]] = {
     "Get started": [tour.demo, tour.models],
-    "Explain a behaviour": [accounts.explain, paths.report, accounts.nodes, paths.rank, paths.total, accounts.compare],
+    "Explain a behaviour": [
+        *(accounts.explain, accounts.cues, paths.report, accounts.nodes, paths.rank, paths.total, accounts.compare)
+    ],
     "Read what a part does": [accounts.decode, accounts.neuron, paper.attention, paper.heads],
     "Test a claim": [paths.patch, paths.circuit],
     "Write out and draw a model": [paths.expand, paths.render],
@@ -39,6 +41,7 @@ TERMS = {
     "pattern": "A set of paths, such as 'through 9.9', or '... 9.9' for those that end there.",
     "target": "The answer whose score is explained. The score of a rival answer, the versus, may be subtracted.",
     "baseline": "A second prompt in which the behaviour is absent. The effect is the change from it to the prompt.",
+    "cue": "A word of the prompt that the answer rests on. With no baseline, near words in its place make some.",
     "value": "A path's exact share of the effect, or with no baseline, of the logit. All values add up to it.",
     "rule": "How the model is made linear for one run, so that paths have values. The frozen and gate rules share out "
     "a logit, and the contrast rule shares out the change from a baseline.",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,7 +21,6 @@ from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.questions.tables.cells import parse_ids
-from pathalg.questions.tables.sources import unescaped
 from pathalg.rendering.views import chosen_view
 
 if TYPE_CHECKING:
@@ -146,7 +146,21 @@ class QuestionOptions(PromptOptions):
     mask: Annotated[
         str | None, option("TEXT", "Make the baseline by putting the mean embedding in place of this text.")
     ] = None
+    cue: Annotated[
+        str | None,
+        option("TEXT", "Make baselines by swapping this word for near ones. With 'auto', the word is found too."),
+    ] = None
     chat: Annotated[bool, switch("--chat", "Send the prompt as a user's message, by the model's template.")] = False
+    prefill: Annotated[str | None, option("TEXT", "Text that the reply to a chat starts with.")] = None
+    chat_option: Annotated[
+        list[str] | None, option("NAME=VALUE", "A variable of the chat template, as in enable_thinking=false.")
+    ] = None
+    generate: Annotated[
+        int | None, option("N", "Make the target what the model writes next, up to this many tokens.")
+    ] = None
+    token: Annotated[str | None, option("TEXT", "Explain only this part of the model's reply, or of the target.")] = (
+        None
+    )
     target: Annotated[
         list[str] | None,
         option("TOKEN", "The answer to explain, with any leading space. Repeat it for a set. Default: the top token."),
@@ -190,7 +204,7 @@ class QuestionOptions(PromptOptions):
     def may_have_baseline(self) -> bool:
         return any(
             x is not None
-            for x in (self.baseline or None, self.baseline_ids, self.baseline_embedding, self.mask, self.data)
+            for x in (self.baseline or None, self.baseline_ids, self.baseline_embedding, self.mask, self.cue, self.data)
         )
 
     def trace(self, model: "Model", pattern: str | None = None) -> "Run":
@@ -202,19 +216,33 @@ class QuestionOptions(PromptOptions):
         given["baseline"] = (self.baseline[0] if len(self.baseline) == 1 else self.baseline) if self.baseline else None
         for name in ("target", "versus", "target_id", "versus_id"):
             given[name] = dict.fromkeys(given[name]).keys() if given[name] else None  # a set that keeps its order
-        del given["column"]
-        return pa.trace(model, **given, columns=self.columns(), distributed=ranks.join())
+        del given["column"], given["chat_option"]
+        return pa.trace(
+            model, **given, columns=self.columns(), chat_options=self.chat_options(), distributed=ranks.join()
+        )
+
+    def chat_options(self) -> dict[str, object]:
+        """A value is read as JSON if it can be, with true and false in any case, and is otherwise text."""
+        options: dict[str, object] = {}
+        for name, text in _named(self.chat_option, "--chat-option", "VALUE", "enable_thinking=false").items():
+            try:
+                options[name] = json.loads(text.lower() if text.lower() in ("true", "false") else text)
+            except ValueError:
+                options[name] = text
+        return options
 
     def columns(self) -> dict[str, str]:
-        sources: dict[str, str] = {}
-        for text in self.column or ():
-            name, equals, source = text.partition("=")
-            if not equals or name.strip() in sources:
-                raise PathalgError(
-                    f"--column is {brief(text)}: write NAME=SOURCE once for each name, as in target=answer"
-                )
-            sources[name.strip()] = unescaped(source)
-        return sources
+        return _named(self.column, "--column", "SOURCE", "target=answer")
+
+
+def _named(texts: list[str] | None, flag: str, what: str, example: str) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or name.strip() in values:
+            raise PathalgError(f"{flag} is {brief(text)}: write NAME={what} once for each name, as in {example}")
+        values[name.strip()] = value
+    return values
 
 
 @dataclass

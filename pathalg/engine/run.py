@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
@@ -25,12 +26,15 @@ from pathalg.loading.model import Model
 from pathalg.model.examples import Row, Tokens, copies
 from pathalg.model.graph import lower
 from pathalg.model.nodes import CHANCE, POS, Node
-from pathalg.model.rules import CONTRAST
+from pathalg.model.rules import CONTRAST, Rule
 from pathalg.paths.lattice import with_all_paths
 from pathalg.paths.names import parse_head_or_layer, parse_layer, parse_split
 from pathalg.paths.positions import Resolution, check_position, resolution_for
 from pathalg.paths.selection import Paths, PathSet, select
+from pathalg.questions.cues import Findings
 from pathalg.questions.question import Question
+from pathalg.questions.reader import Reader
+from pathalg.questions.sequences import Tokenised
 from pathalg.text import wrapped
 
 
@@ -44,6 +48,17 @@ def outputs_of(batch: Batch) -> Tensor:
 def extras_of(rows: Sequence[Row], measure: Measure) -> list[Node]:
     """The sources that a question adds to its model's."""
     return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question as the user asked it, from which it can be traced again. What was left to the default is None."""
+
+    reader: Reader
+    rows: list[Tokenised]
+    columns: dict[str, str] | None
+    rule: Rule | None
+    measure: Measure | None
 
 
 class Run:
@@ -69,6 +84,8 @@ class Run:
         self.graph, self.rows, self.measure = executor.graph, executor.rows, executor.measure
         self.outputs = by_run[:, 0] - by_run[:, 1] if self.graph.rule.uses_baseline else by_run[:, 0]
         self.output, self.largest_output = float(self.outputs.mean()), float(by_run.abs().max())
+        self.request: Request | None = None
+        self.findings: Findings | None = None  # if its baselines were sought
         self._totals: Tensor | None = None
         self._latest: dict[Tokens, Activations] = {}
 

@@ -5,34 +5,38 @@ from dataclasses import replace
 
 import torch
 
-from pathalg.arguments import choose, flag
+from pathalg.arguments import choose, flag, whole_number
 from pathalg.engine.behaviour import Behaviour, observe
+from pathalg.engine.cues.finding import find
 from pathalg.engine.dictionaries import dictionary_report
-from pathalg.engine.executor import LOGIT_COPIES, Executor
+from pathalg.engine.executor import Executor
+from pathalg.engine.generation import next_tokens
 from pathalg.engine.measures import Logit, LogProbability, Measure, MeasureLike, NoGradientError, measure_from
 from pathalg.engine.ranks import Ranks
-from pathalg.engine.run import Run, extras_of, outputs_of
-from pathalg.errors import PathalgError
+from pathalg.engine.replies import REPLY_TOKENS, at_text, with_replies
+from pathalg.engine.run import Request, Run, extras_of, outputs_of
+from pathalg.errors import PathalgError, brief
 from pathalg.isolation import plain_torch
-from pathalg.layers.transformer import embed, forward, logits
 from pathalg.layers.weights import Weights
 from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.memory import DEFAULT_BUDGET, budget
 from pathalg.model.examples import Example, Prediction, Row, Tokens
 from pathalg.model.graph import lower
-from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
+from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.progress import counter, track
 from pathalg.questions.arguments import asked_rows, columns_read, one_of
+from pathalg.questions.chats import Chat
+from pathalg.questions.cues import AUTO
 from pathalg.questions.question import Question, RowQuestion
 from pathalg.questions.reader import Reader
 from pathalg.questions.sequences import Tokenised, rows_of
 from pathalg.questions.tables import unread_columns
 from pathalg.questions.tables.cells import plain
-from pathalg.text import as_typed, number
+from pathalg.text import as_typed, number, quoted
 from pathalg.types import Answers, Data, Device, Dtype, Ids, Prompts
 
-PREDICTION_TOKENS = 1024  # in one batch
+LONGEST_REPLY = 1024  # tokens
 LARGE_OFFSET = 0.25  # of the output
 
 
@@ -52,7 +56,12 @@ def trace(
     versus_id: Answers | None = None,
     position: int | Ids | None = None,
     mask: str | Sequence[str] | None = None,
+    cue: str | None = None,
     chat: bool = False,
+    prefill: str | None = None,
+    chat_options: Mapping[str, object] | None = None,
+    generate: int | None = None,
+    token: str | None = None,
     rule: str | None = None,
     measure: MeasureLike | None = None,
     baseline_embedding: str | None = None,
@@ -86,7 +95,13 @@ def trace(
         versus_id: The versus as a token id, or a set of them.
         position: The position whose prediction is explained. Later tokens are dropped. The default is the last.
         mask: Words of the prompt. The baseline is the prompt with the mean embedding wherever they occur.
+        cue: A word of the prompt, whose swaps are then the baselines, or "auto" for the one that `explain` chooses.
+            `pathalg.cues` lists them.
         chat: Whether to send the prompt and baseline as a user's message, through the model's chat template.
+        prefill: Text that the assistant's reply starts with, in the prompt and in any baseline.
+        chat_options: Variables of the chat template, such as {"enable_thinking": False}.
+        generate: The target is what the model writes after the prompt, taking its top token up to this many times.
+        token: Text of that reply, or of the target. Only that is explained, and what is before it joins the prompt.
         rule: How the run is made linear: "frozen", "gate" or "contrast". The default is "contrast" with a baseline, and
             otherwise "frozen".
         measure: What paths add up to: "logprob", "prob", "logit", "centred", or a differentiable `function(logits,
@@ -122,37 +137,92 @@ def trace(
     given = {name: value for name, value in given.items() if value is not None}
     mean = baseline_embedding is not None and bool(choose("baseline embedding", baseline_embedding, ["mean"]))
     asked = asked_rows(given, data, columns, mean, needs_target=measured is None or measured.scores_answers)
-    baselines = mean + ("baseline" in asked[0].cells) + ("mask" in asked[0].cells)
+    baselines = mean + ("baseline" in asked[0].cells) + ("mask" in asked[0].cells) + (cue is not None)
     if baselines > 1:
-        raise PathalgError("a baseline prompt, a mask and the mean embedding are each a baseline: give one, not both")
-    chosen = (CONTRAST if baselines else FROZEN) if rule is None else rule_named(rule)
-    if chosen.uses_baseline and not baselines:
-        raise PathalgError("the contrast rule needs a baseline: give --baseline, --mask or --baseline-embedding mean")
-    reader = Reader(found, bos, mean, chat)
+        raise PathalgError(
+            "a baseline prompt, a mask, a cue and the mean embedding are each a baseline: give one, not both"
+        )
+    named = None if rule is None else rule_named(rule)
+    if named and named.uses_baseline and not baselines:
+        raise PathalgError(
+            "the contrast rule needs a baseline: give --baseline, --cue, --mask or --baseline-embedding mean"
+        )
+    count = _reply_length(generate, token, "target" in asked[0].cells)
+    reader = Reader(found, bos, mean, Chat(chat, prefill, chat_options))
     rows = [reader.read(row) for row in track(asked, "tokenising")]
-    ranks, read = (
-        Ranks.distributed() if distributed else Ranks(),
-        None if data is None else columns_read(asked[0], given),
+    weights, ranks = found.weights(dtype, device), Ranks.distributed() if distributed else Ranks()
+    if count:
+        rows = with_replies(found, weights, rows, count, size)
+    if token is not None:
+        rows = [at_text(found, row, token) for row in rows]
+    request = Request(reader, rows, None if data is None else columns_read(asked[0], given), named, measured)
+    if cue is None:
+        return trace_rows(request, weights, size, ranks)
+    return explainable(_against_cues(request, cue, weights, size, ranks))
+
+
+def _reply_length(generate: object, token: object, has_target: bool) -> int:
+    """How many tokens the model is to write before the question is traced."""
+    if token is not None and not (isinstance(token, str) and token):
+        raise PathalgError(f"the token is {brief(token)}: give some text of the reply, such as ' Paris'")
+    if generate is None:
+        return REPLY_TOKENS if token is not None and not has_target else 0
+    if has_target:
+        raise PathalgError("--generate makes the model's own text the target, and the question has one: leave one out")
+    return whole_number("generate", generate, 1, LONGEST_REPLY)
+
+
+@plain_torch()
+def with_cues(run: Run, cue: str | None = None) -> Run:
+    """The run's question, against the swaps of a cue. Its `findings` say what was found, and if that is nothing, it has
+    no baseline. A run that has a baseline already comes back as it is."""
+    if run.has_baseline and cue is None:
+        return run
+    if run.has_baseline:
+        raise PathalgError("a cue is for a question with no baseline, and this has one: leave one of them out")
+    assert run.request is not None
+    executor, request = run.executor, replace(run.request, rule=None)
+    return _against_cues(request, AUTO if cue is None else cue, executor.weights, executor.memory, executor.ranks)
+
+
+def explainable(run: Run) -> Run:
+    """What `with_cues` gave, unless it found nothing."""
+    if run.findings is not None and run.findings.nothing is not None:
+        reply = as_typed([token.token for token in run.findings.reply or ()])
+        said = f"\nThe model's reply is {quoted(reply)}" if reply else ""
+        raise PathalgError(f"nothing is explained: {run.findings.nothing}{said}")
+    return run
+
+
+def _against_cues(request: Request, cue: object, weights: Weights, memory: int, ranks: Ranks) -> Run:
+    """A chat with no target is asked about its reply, since the first token of that is seldom what matters."""
+    reader, rows = request.reader, request.rows
+    if not rows[0].target:
+        if request.measure is not None and not request.measure.scores_answers:
+            raise PathalgError(
+                "cues are those of an answer, and a measure of your own names none: give a target or a baseline"
+            )
+        if reader.chat.messages(rows[0].asked.cells["prompt"]) and "position" not in rows[0].asked.cells:
+            rows = with_replies(reader.model, weights, rows, REPLY_TOKENS, memory)
+        else:
+            rows = _with_predictions(weights, rows, memory)
+    rows, findings = find(reader, rows, cue, weights, memory, ranks)
+    run = trace_rows(
+        replace(request, rows=rows, rule=None if findings.nothing else request.rule), weights, memory, ranks
     )
-    return trace_rows(reader, rows, found.weights(dtype, device), chosen, measured, size, ranks, read)
+    run.findings = findings
+    run.question.notes.extend(findings.notes())
+    return run
 
 
-def trace_rows(
-    reader: Reader,
-    tokenised: list[Tokenised],
-    weights: Weights,
-    rule: Rule,
-    measure: Measure | None,
-    memory: int,
-    ranks: Ranks,
-    columns: dict[str, str] | None,
-) -> Run:
-    model, notes, given = reader.model, [], bool(tokenised[0].target)
-    measure = measure or default_measure(tokenised)
+def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) -> Run:
+    reader, tokenised, model = request.reader, request.rows, request.reader.model
+    rule = request.rule or (FROZEN if tokenised[0].baseline is None else CONTRAST)
+    measure, given = request.measure or default_measure(tokenised), bool(tokenised[0].target)
+    notes = _target_notes(model, tokenised[0]) if measure.scores_answers else []
     with counter("tracing", 2 - given) as advance:
         if not given:
             tokenised = _with_predictions(weights, tokenised, memory)
-            notes += ["The target is the model's top prediction."] * measure.scores_answers
             advance()
         rows = rows_of(tokenised, measure.scores_answers)
         measure.check(rows)
@@ -161,7 +231,9 @@ def trace_rows(
         figures = executor.by_row(lambda batch: torch.cat([outputs_of(batch).cpu().double(), observe(batch)], 1))
     runs = 1 + rule.uses_baseline
     behaviour = Behaviour(model, rows, [row.asked for row in tokenised], figures[:, runs:])
-    behaviour.warn_of_doubts()
+    if "doubts" not in reader.warned:  # a question is traced again once its cues are found
+        reader.warned.add("doubts")
+        behaviour.warn_of_doubts()
 
     first, example = tokenised[0], rows[0].examples[0]
     target = reader.describe(first.target) if given or measure.scores_answers else ""
@@ -180,7 +252,7 @@ def trace_rows(
         target,
         versus,
         notes,
-        columns,
+        request.columns,
         measure.quantity(target, versus),
         behaviour.record(bool(target), bool(versus)),
         _alignment(example),
@@ -189,6 +261,7 @@ def trace_rows(
         questions=[_row_question(model, row, has_target=bool(target)) for row in tokenised],
     )
     run = Run(model, executor, question, figures[:, :runs])
+    run.request = request
     if not measure.needs_vocabulary and versus is None and abs(behaviour.offset) > LARGE_OFFSET * abs(run.output):
         question.notes.append(
             f"All logits share an offset, which {'changes by' if rule.uses_baseline else 'is'} "
@@ -208,16 +281,18 @@ def plain_run(model: Model, sequences: Sequence[tuple[int, ...]], memory: int) -
 
 
 def _with_predictions(weights: Weights, rows: list[Tokenised], memory: int) -> list[Tokenised]:
-    network = weights.network
-    fitting = memory // (LOGIT_COPIES * network.d_vocab * weights.dtype.itemsize)
-    size = max(1, min(PREDICTION_TOKENS // max(len(row.prompt) for row in rows), fitting))
-    tokens: list[int] = []
-    for start in track(range(0, len(rows), size), "predicting"):
-        prompts = [row.prompt for row in rows[start : start + size]]
-        longest = max(map(len, prompts))
-        stream = forward(network, embed(weights, [prompts], [longest - len(prompt) for prompt in prompts]))
-        tokens += logits(network, stream[:, -1]).argmax(-1).tolist()
+    tokens = next_tokens(weights, [row.prompt.own_ids for row in rows], memory)
     return [replace(row, target=((token,),)) for row, token in zip(rows, tokens, strict=True)]
+
+
+def _target_notes(model: Model, row: Tokenised) -> list[str]:
+    """Where a target that the user did not give comes from."""
+    if "target" in row.asked.cells:
+        return []
+    if not row.reply:
+        return ["The target is the model's top prediction."]
+    part = "a part of " * (len(row.target) < len(row.reply))
+    return [f"The target is {part}what the model writes: {quoted(as_typed(model.tokens(row.reply)))}"]
 
 
 def default_measure(rows: Sequence[Tokenised]) -> Measure:
@@ -230,10 +305,10 @@ def _row_question(model: Model, row: Tokenised, has_target: bool) -> RowQuestion
     cells = row.asked.cells
 
     def written(name: str, tokens: Tokens) -> str | list[int]:
-        return cells[name] if isinstance(cells.get(name), str) else list(tokens.own_ids)
+        return cells[name] if isinstance(cells.get(name), str) and not row.written else list(tokens.own_ids)
 
     def answer(name: str, ids: Sequence[Sequence[int]]) -> str | list[str]:
-        if isinstance(cells.get(name), str):
+        if isinstance(cells.get(name), str) and row.written is None:
             return cells[name]
         tokens = model.tokens([token for choices in ids for token in choices])
         return tokens if len(ids[0]) > 1 else as_typed(tokens)

@@ -46,13 +46,17 @@ def occurrences(mask: str, text: str, within: Sequence[Span], tokens: Sequence[S
 
 
 def blanked(ids: tuple[int, ...], tokens: Sequence[Span], hidden: Sequence[Span]) -> tuple[int, ...]:
-    """The ids, with the mean embedding for each token that holds hidden text. `tokens` may lack the start token."""
-    tokens = tokens[-len(ids) :]
-    blank = [False] * (len(ids) - len(tokens))
-    blank += [any(max(low, start) < min(high, end) for start, end in hidden) for low, high in tokens]
-    if not any(blank):
+    """The ids, with the mean embedding for each token that holds hidden text."""
+    blank = holding(len(ids), tokens, hidden)
+    if not blank:
         raise PathalgError("no token holds the text to blank: mask a word of the prompt, or give a baseline")
-    return tuple(MEAN_TOKEN if is_blank else token for token, is_blank in zip(ids, blank, strict=True))
+    return tuple(MEAN_TOKEN if at in blank else token for at, token in enumerate(ids))
+
+
+def holding(length: int, tokens: Sequence[Span], text: Sequence[Span]) -> set[int]:
+    """The positions whose tokens hold any of some text, in a prompt of this length. `tokens` may lack its first."""
+    numbered = enumerate(tokens[-length:], max(0, length - len(tokens)))
+    return {at for at, (low, high) in numbered if any(max(low, start) < min(high, end) for start, end in text)}
 
 
 def _shared_start(a: str, b: str) -> int:

@@ -73,6 +73,12 @@ class Question:
         if any(each is not None and len(each) != len(self.tokens) for each in by_slot):
             raise PathalgError("its prompt and baseline differ in length")
 
+    @property
+    def has_one_prompt(self) -> bool:
+        """Whether its rows differ only in their baselines."""
+        rows = [replace(row, baseline=None) for row in self.questions]
+        return bool(rows and self.baseline_tokens) and all(row == rows[0] for row in rows)
+
     def under_contrast(self) -> Question:
         return replace(self, rule=CONTRAST.name)
 
@@ -98,7 +104,8 @@ class Question:
         return copies(self.alignment[run]) if self.alignment else []
 
     def lines(self, quantity: str | None = None, total: float | None = None) -> list[str]:
-        mean = f", mean over {self.rows:,} rows, of which the first is shown" if self.rows > 1 else ""
+        what = "baselines" if self.has_one_prompt else "rows"
+        mean = f", mean over {self.rows:,} {what}, of which the first is shown" if self.rows > 1 else ""
         lines = [f"{visible(self.model)}, {self.rule} rule{mean}", f"prompt: {token_line(self.tokens)}"]
         if self.baseline_tokens:
             changed = [(i, t) for i, t in enumerate(self.baseline_tokens) if t != self.tokens[i]]
@@ -137,7 +144,7 @@ class Question:
             return [f"model: {top}{' in the first row' * (self.rows > 1)}"]
         chances = f"p\xa0=\xa0{seen['target_probability']:.3g}"
         chances += f", and the versus {seen['versus_probability']:.3g}" if self.versus else ""
-        if self.rows == 1:
+        if self.rows == 1 or self.has_one_prompt:
             return [f"model: {top}; the target has {chances}"]
         wins = "beats the versus" if self.versus else "is the top prediction"
         return [f"model: the target {wins} in {seen['wins']:,} of {self.rows:,} rows; on average it has {chances}"]

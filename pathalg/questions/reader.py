@@ -1,6 +1,7 @@
 """A row of text or ids -> its token ids, for one model."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pathalg.arguments import optional_flag
@@ -10,11 +11,12 @@ from pathalg.loading.model import Model
 from pathalg.model.examples import MEAN_TOKEN, Respelling, Tokens
 from pathalg.questions.alignment import aligned, little_in_common
 from pathalg.questions.arguments import one_of
-from pathalg.questions.masks import blanked, message_spans, occurrences
+from pathalg.questions.chats import Chat
+from pathalg.questions.masks import blanked, holding, message_spans, occurrences
 from pathalg.questions.sequences import Answer, Tokenised
 from pathalg.questions.spacing import answers_after, joins_space, with_space
 from pathalg.questions.tables import RawRow
-from pathalg.questions.tables.cells import is_chat, is_id, plain
+from pathalg.questions.tables.cells import is_id, plain
 from pathalg.questions.tables.padding import padding_in, unpadded
 from pathalg.text import quoted
 
@@ -22,7 +24,7 @@ from pathalg.text import quoted
 class Reader:
     """Tokenises rows for one model. Each kind of warning is given once, however many rows earn it."""
 
-    def __init__(self, model: Model, bos: object, mean_baseline: bool = False, chat: bool = False) -> None:
+    def __init__(self, model: Model, bos: object, mean_baseline: bool = False, chat: Chat = Chat()) -> None:  # noqa: B008
         self.model, self.bos, self.mean_baseline, self.chat = model, optional_flag("bos", bos), mean_baseline, chat
         self.respellings: list[Respelling] = []
         self.warned: set[str] = set()
@@ -87,6 +89,41 @@ class Reader:
         own_text = [(0, len(text))] if messages is None else message_spans(messages, self._rendered)
         return blanked(ids, tokens, own_text if mask is None else occurrences(mask, text, own_text, tokens))
 
+    def template_positions(self, asked: RawRow) -> set[int]:
+        """Of a chat, the positions whose tokens its template wrote."""
+        given = asked.cells["prompt"]
+        if self._messages(given) is None:
+            return set()
+        text = self._texts_and_answers(asked)[0]["prompt"]
+        assert text is not None
+        ids, own_text = self._ids(given, text, "prompt"), message_spans(self._messages(given) or [], self._rendered)
+        return set(range(len(ids))) - holding(len(ids), self.model.need_tokenizer().spans(text), own_text)
+
+    def as_given(self, row: Tokenised, ids: tuple[int, ...], spell: Callable[[Iterable[int]], str]) -> str | list[int]:
+        """What to give as the row's baseline to get these ids, which are its prompt's with some words changed."""
+        given, old = row.asked.cells["prompt"], row.prompt.ids
+        if self.model.any_tokenizer is None:
+            return list(ids)
+        if isinstance(given, str):
+            # The row's own text lies between any template's, may run on past the position that is read, and may have
+            # some of the model's reply after it.
+            whole, written = self._quietly(given, self.chat), old[len(old) - (row.written or 0) :]
+            unread = whole[len(old) :]
+            before, after = spell(old + unread), spell(ids + unread)
+            for own in dict.fromkeys([given, given.strip()]):
+                for found in re.finditer(re.escape(own), before):
+                    text = given.replace(own, after[found.start() : len(after) - len(before) + found.end()])
+                    if self._quietly(text, self.chat) + written == ids + unread:
+                        return text
+        text = spell(ids[int(ids[0] == self.model.default_bos()) :])
+        return next((t for t in (text, text.removeprefix(" ")) if self._quietly(t, Chat()) == ids), list(ids))
+
+    def _quietly(self, text: str, chat: Chat) -> tuple[int, ...]:
+        """The ids of text that the user did not write, and so is not warned about."""
+        reader = Reader(self.model, self.bos, chat=chat)
+        reader.warned.add("space")
+        return reader.prompt(text, "baseline") if text else ()
+
     def _in_slots(self, ids: tuple[int, ...], other: tuple[int, ...] | None) -> tuple[Tokens, Tokens | None]:
         if other is None:
             return Tokens.plain(ids), None
@@ -116,14 +153,12 @@ class Reader:
         return int(position) % len(prompt) + 1
 
     def _messages(self, given: Any) -> list[Any] | None:
-        if self.chat and isinstance(given, str):
-            return [{"role": "user", "content": given}]
-        return given if is_chat(given) else None
+        return self.chat.messages(given)
 
     def _rendered(self, messages: list[Any]) -> str:
         from pathalg.loading.chat import chat_text
 
-        return chat_text(self.model.need_tokenizer(), messages, self.model.name)
+        return chat_text(self.model.need_tokenizer(), messages, self.model.name, self.chat.options)
 
     def _text(self, given: Any) -> str | None:
         """What is to be tokenised, or None for ids."""
@@ -162,7 +197,7 @@ class Reader:
         return self._ids(given, self._text(given), what)
 
     def _ids(self, given: Any, text: str | None, what: str) -> tuple[int, ...]:
-        if self.chat and text is None:
+        if self.chat.wraps_text and text is None:
             raise PathalgError(f"a chat is made of text, and the {what} is ids: leave out --chat")
         ids = given if text is None else self.model.need_tokenizer().encode(text)
         if not isinstance(ids, list) or not all(map(is_id, ids)):

@@ -17,6 +17,8 @@ class Tokenised:
     versus: Answer
     asked: RawRow
     respellings: tuple[Respelling, ...]
+    reply: tuple[int, ...] = ()  # what the model wrote after the prompt, if the target is that or a part of it
+    written: int | None = None  # if it is a part, how many tokens of the reply come before it, and now end the prompt
 
     def fed(self, scored: bool) -> dict[tuple[int, ...], list[Prediction]]:
         """An answer of several tokens is fed in after the prompt, if it is `scored`. Two answers share a sequence

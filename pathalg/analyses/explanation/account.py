@@ -16,16 +16,17 @@ from pathalg.analyses.explanation.groups import (
     given_words,
     large_nodes,
 )
-from pathalg.analyses.explanation.result import GROUPS, NEEDS_BASELINE, ROUTES, Explanation, Group, Route
+from pathalg.analyses.explanation.result import GROUPS, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.verdict import NEAR_ZERO, opposing, verdict
 from pathalg.analyses.explanation.words import Describer
 from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
+from pathalg.engine.answers import by_answer, has_long_answers
 from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
 from pathalg.engine.run import Run, checked_run, standard_error
+from pathalg.engine.tracing import explainable, with_cues
 from pathalg.engine.transitions import Binding
-from pathalg.errors import PathalgError
 from pathalg.isolation import plain_torch
 from pathalg.model.nodes import node_of, word
 from pathalg.paths.positions import Resolution
@@ -49,7 +50,10 @@ class Effect:
     def of(run: Run, totals: Tensor, nodes: NodeValues) -> Effect:
         total, error = float(totals.mean()), standard_error(totals)
         largest = max(map(abs, nodes.values), default=0.0)
-        near_zero = abs(total) <= max(CANCELLED * largest, run.measure.negligible, 2 * (error or 0.0), 1e-9)
+        # A few baselines of one prompt may differ much in how far they move it, and still leave no doubt that they do.
+        one_prompt = len({row.examples[0].prompt.own_ids for row in run.rows}) == 1
+        doubt = 0.0 if one_prompt and bool((totals * total > 0).all()) else 2 * (error or 0.0)
+        near_zero = abs(total) <= max(CANCELLED * largest, run.measure.negligible, doubt, 1e-9)
         scale = max(abs(total), largest) if near_zero else total
         return Effect(total, error, near_zero, scale or 1.0)
 
@@ -58,6 +62,7 @@ class Effect:
 def explain(
     run: Run,
     *,
+    cue: str | None = None,
     groups: int = GROUPS,
     top: int = ROUTES,
     names: Groups | None = None,
@@ -66,12 +71,15 @@ def explain(
 ) -> Explanation:
     """Account for the whole effect with a few groups of heads and MLPs, and the routes through them.
 
-    The effect is the change in the measure from the baseline to the prompt, so the run needs a baseline. A route is all
-    the paths that cross each of some groups and no other group. Every path is in one route, so routes add up to the
-    effect exactly. Each group is also patched in the real model, and the verdict depends on what that shows.
+    The effect is the change in the measure from the baseline to the prompt. If the run has no baseline, some are found
+    as `pathalg.cues` finds them. If no swap of a word changes the answer, an error says so and nothing is explained.
+    A route is all the paths that cross each of some groups and no other group. Every path is in one route, so routes
+    add up to the effect exactly. Each group is also patched in the real model, and the verdict depends on what that
+    shows.
 
     Args:
         run: What `pathalg.trace` gave.
+        cue: With no baseline, the word to swap in place of the best that is found.
         groups: The most groups to find, from 1 to 10.
         top: How many routes to list.
         names: Your own groups in place of found ones, such as {"name movers": "9.6,9.9"}, to audit a circuit.
@@ -91,9 +99,8 @@ def explain(
     run = checked_run(run)
     count = whole_number("groups", groups, 1, MAX_GROUPS)
     top, check = whole_number("top", top, 1, 2**MAX_GROUPS), flag("check", check)
-    if not run.has_baseline:
-        raise PathalgError(NEEDS_BASELINE)
-    run = run.contrasted()
+    run = explainable(with_cues(run, cue))
+    findings, run = run.findings, run.contrasted()
     words = {} if names is None else given_words(run, names)
     graph = run.select([f"through {text}" for text in words.values()], split).graph
     everything, resolution = select(graph, None), Resolution("name", run.executor.templates)
@@ -137,6 +144,10 @@ def explain(
         scale=effect.scale,
         circuit=circuit,
         model_shape=run.graph.shape,
+        cues=findings and findings.cues,
+        baselines=findings and findings.baselines,
+        reply=findings and findings.reply,
+        answers=by_answer(run, run.everything)[0] if has_long_answers(run) else None,
         question=run.question,
     )
 

@@ -10,6 +10,7 @@ from pathalg.analyses.explanation import printing
 from pathalg.analyses.explanation.summary import sentences
 from pathalg.analyses.result import RunResult
 from pathalg.model.shape import Shape
+from pathalg.questions.cues import Cue, ReplyToken
 from pathalg.records import Holds
 from pathalg.rendering.table import Table
 from pathalg.rendering.views import GroupDiagram, Plot
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
     import sympy
     from matplotlib.figure import Figure
 
-NEEDS_BASELINE = (
-    "an explanation is of a difference, so it needs a baseline: give a prompt that changes the answer (--baseline), "
-    "or name the text that matters (--mask)"
-)
 GROUPS, ROUTES = 6, 8  # how many are found and listed, by default
 Attended = Annotated[Record, Holds({"token": str, "position": int, "weight": float, "itself": bool})]
 Look = Annotated[
@@ -153,6 +150,10 @@ class Explanation(RunResult):
         scale: The size that shares are of: the effect, or if that is near zero, the largest node.
         circuit: For groups that were given, the pattern of the paths that use no other head. Otherwise None.
         model_shape: The model's layers, which names in its figure are read by.
+        cues: If the baselines were found, the words that the answer rests on, as in `Cues`. Otherwise None.
+        baselines: Those that were found, as `baseline=` takes them. Otherwise None.
+        reply: If the target is a token of the model's reply, what each token of that rests on. Otherwise None.
+        answers: If the target has several tokens, how the effect divides among them. Otherwise None.
 
     Example:
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -179,6 +180,10 @@ class Explanation(RunResult):
     scale: float
     circuit: str | None
     model_shape: Shape
+    cues: list[Cue] | None = None
+    baselines: list[str | list[int]] | None = None
+    reply: list[ReplyToken] | None = None
+    answers: dict[str, float] | None = None
 
     @property
     def summary(self) -> str:

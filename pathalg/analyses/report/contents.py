@@ -281,6 +281,8 @@ def _why_no_paths(run: Run, chosen: PathSet) -> str:
 
 
 def _why_no_explanation(run: Run) -> str:
+    if run.findings is not None and run.findings.nothing is not None:
+        return f"Nothing is explained: {printable(run.findings.nothing)}."
     if run.has_baseline:
         return (
             f"An explanation is of a difference between two runs, and the {run.graph.rule.name} rule reads only one. "
@@ -288,5 +290,5 @@ def _why_no_explanation(run: Run) -> str:
         )
     return (
         "An explanation is of a difference between two runs, and this question has no baseline. To get one, give a "
-        "prompt that changes the answer (--baseline), or name the text that matters (--mask)."
+        "prompt that changes the answer (--baseline), or let some be found (--cue auto)."
     )

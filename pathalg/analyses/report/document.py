@@ -3,12 +3,13 @@
 import html
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files as resources
 
 from pathalg import files
 from pathalg.analyses.report.contents import Request, gather
 from pathalg.engine.run import Run, checked_run
+from pathalg.engine.tracing import with_cues
 from pathalg.isolation import plain_torch
 from pathalg.paths.selection import Paths
 from pathalg.types import File, Names, Record, Splits
@@ -62,7 +63,8 @@ def report(
     offline, with no server.
 
     Args:
-        run: What `pathalg.trace` gave. With no baseline there is no explanation, and the page opens on the paths.
+        run: What `pathalg.trace` gave. With no baseline, some are found as `pathalg.cues` finds them, unless the run
+            names a rule or `paths` is given. With none there is no explanation, and the page opens on the paths.
         file: The page to write, whose name ends in .html. A notebook shows the page inline, with or without a file.
         paths: The set whose largest paths are listed: a pattern such as "through 9.9", a path, a `PathSet`, a route,
             or a list of these. The page then opens on them. The default is all paths.
@@ -90,6 +92,12 @@ def write_page(run: Run, file: files.PathLike | None, request: Request) -> Page:
     """Every rank takes part in the work, and the first writes the file."""
     if file is not None:
         files.check_output(file, ("html",))
+    if request.paths is None and run.request is not None and run.request.rule is None and not run.has_baseline:
+        run = with_cues(run)
+        if request.command and run.has_baseline:
+            request = replace(
+                request, command={**request.command, "question": request.command["question"] + " --cue auto"}
+            )
     page = Page(assembled(gather(run, request)))
     if file is not None and not run.executor.ranks.rank:
         files.write(file, page.html)

@@ -1,0 +1,111 @@
+"""What a word might be swapped for: near tokens of the same form, which are likely after the text before."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from torch import Tensor
+
+from pathalg.engine.cues.neighbours import Neighbours
+from pathalg.engine.cues.scoring import Scorer
+from pathalg.engine.cues.words import Spelling, Word, key_of
+from pathalg.engine.generation import Ids
+
+POOL = 48  # near tokens that are considered for each token of a word
+NEARNESS = 8.0  # nats of likelihood that a cosine of 1 is worth
+LONGEST = 6  # tokens at the end of a word, of which any may be the first to change
+ENDINGS = 200  # of the model's top tokens, among which one of the right form is sought
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first token in which a swap differs from its word."""
+
+    position: int
+    token: int
+    promise: float
+
+
+def changeable(word: Word) -> range:
+    """The positions at which a swap may start."""
+    return word.spans[0][-LONGEST:]
+
+
+class Candidates:
+    """`before` has, for each changeable position but 0, the log-probability of every token there."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        spelling: Spelling,
+        neighbours: Neighbours,
+        before: dict[int, Tensor],
+        others: Collection[int],
+    ) -> None:
+        self.scorer, self.ids, self.spelling, self.neighbours = scorer, scorer.ids, spelling, neighbours
+        self.before, self.others = before, others  # `others` are the positions of all the prompt's words
+
+    def starts(self, words: Sequence[Word]) -> dict[Word, list[Start]]:
+        """The most promising first."""
+        tokens = sorted({self.ids[at] for word in words for at in changeable(word)})
+        near = dict(zip(tokens, self.neighbours.nearest(tokens), strict=True))
+        return {
+            word: sorted(
+                (start for at in changeable(word) for start in self._starts_at(word, at, near[self.ids[at]])),
+                key=lambda start: -start.promise,
+            )
+            for word in words
+        }
+
+    def _starts_at(self, word: Word, at: int, near: dict[int, float]) -> list[Start]:
+        """A word that the prompt already has would be a repetition, which is another question. But where the word is
+        itself one, as the second "John" is, the prompt's other words are its natural swaps."""
+        own, form = self.ids[at], self.spelling.form(self.ids[at])
+        present = list(dict.fromkeys(self.ids[other] for other in self.others))
+        if own in self.ids[: word.spans[0].start]:
+            cosines = self.neighbours.directions(present) @ self.neighbours.directions([own])[0]
+            fellows = sorted(zip(present, cosines.tolist(), strict=True), key=lambda pair: -pair[1])
+            near = dict([pair for pair in fellows if self.spelling.form(pair[0]) == form][1:3]) | near
+        elif len(word.spans[0]) == 1:
+            near = {token: cosine for token, cosine in near.items() if token not in present} or near
+        key = key_of(self.spelling.text([own]))
+        alike = (t for t in near if self.spelling.form(t) == form and key_of(self.spelling.text([t])) != key)
+        pool = list(islice(alike, POOL))
+        likelier = (self.before[at][pool] - self.before[at][own]).tolist() if at else [0.0] * len(pool)
+        return [Start(at, token, gain + NEARNESS * near[token]) for token, gain in zip(pool, likelier, strict=True)]
+
+    def finished(self, chosen: Sequence[tuple[Word, Start]]) -> list[Ids]:
+        """Each swap whole, in as many tokens as its word. The model writes those after the start, so that
+        "Michael Jordan" becomes "David Beckham", and not "David Jordan"."""
+        texts = [(*self.ids[: start.position], start.token) for _, start in chosen]
+        while going := [i for i, (word, _) in enumerate(chosen) if len(texts[i]) < word.spans[0].stop]:
+            for i, log_p in zip(going, self.scorer.next_after([texts[i] for i in going]), strict=True):
+                own = self.ids[len(texts[i])]
+                likely = log_p.topk(min(ENDINGS, len(log_p))).indices.tolist()
+                form = self.spelling.form(own)
+                texts[i] += (next((t for t in likely if t != own and self.spelling.form(t) == form), own),)
+        return [text[word.spans[0].start :] for text, (word, _) in zip(texts, chosen, strict=True)]
+
+    def placed(self, word: Word, swap: Ids) -> tuple[Ids, list[range]]:
+        """The prompt with the swap at each of the word's places, spaced and capitalised as the word is there; and
+        where those places now are."""
+        ids: Ids = ()
+        spans, done, first = [], 0, word.spans[0]
+        for span in word.spans:
+            own = self.ids[span.start : span.stop]
+            same = own == self.ids[first.start : first.stop]
+            new = (
+                swap if same else self.spelling.ids(_like(self.spelling.text(own), word.text, self.spelling.text(swap)))
+            )
+            ids += self.ids[done : span.start]
+            spans.append(range(len(ids), len(ids) + len(new)))
+            ids, done = ids + new, span.stop
+        return ids + self.ids[done:], spans
+
+
+def _like(occurrence: str, first: str, swap: str) -> str:
+    """The swap of a word's first occurrence, respelt for another."""
+    text, theirs = swap.strip(), occurrence.strip()
+    if theirs != first.strip():
+        text = text.upper() if theirs.isupper() and theirs[1:] else text.title() if theirs.istitle() else text.lower()
+    return occurrence.removesuffix(occurrence.lstrip()) + text

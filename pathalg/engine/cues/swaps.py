@@ -1,0 +1,116 @@
+"""Trying swaps in the model, and judging which of them make a minimal pair with the prompt."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pathalg.engine.cues.candidates import NEARNESS, Candidates, Start, changeable
+from pathalg.engine.cues.neighbours import Neighbours
+from pathalg.engine.cues.scoring import Outcome, Scorer
+from pathalg.engine.cues.words import Spelling, Word
+from pathalg.engine.generation import Ids
+
+LEAST_DROP = 0.7  # nats: the answer must become half as likely
+WINDOW = 6  # tokens after a swap, whose likelihood shows whether it fits
+SLIGHT_STRAIN, MOST_STRAIN = 3.0, 8.0  # nats
+RIVALS, KINSHIP, RIVALS_SHARE = 10, 0.1, 0.3
+KEPT = 4  # swaps of one word
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One swap, and what the model does with it."""
+
+    swap: Ids
+    ids: Ids  # the whole prompt
+    drop: float  # in the answer's score
+    prediction: int  # in place of the target's token that falls most
+    changes_answer: bool
+    strain: float  # how much less likely the swap and the next few tokens are than the prompt's own
+    has_rival: bool  # the model now prefers another answer of the target's kind
+    followed: bool  # by some word of the prompt, which could show that it breaks the grammar
+
+    @property
+    def is_natural(self) -> bool:
+        """A swap that only breaks the grammar changes the answer too, but to another kind of word."""
+        limit = MOST_STRAIN if self.has_rival else SLIGHT_STRAIN if self.followed else -float("inf")
+        return self.changes_answer and self.strain <= limit
+
+    @property
+    def merit(self) -> float:
+        return min(self.drop, 4.0) + 3.0 * self.has_rival - max(self.strain, 0.0)
+
+
+def best(trials: Sequence[Trial]) -> list[Trial]:
+    """The natural swaps, or if there are none, any that change the answer. None is much worse than the first."""
+    usable = [trial for trial in trials if trial.is_natural] or [trial for trial in trials if trial.changes_answer]
+    usable.sort(key=lambda trial: -trial.merit)
+    return [trial for trial in usable[:KEPT] if trial.merit > usable[0].merit - 4.0]
+
+
+def _window(spans: Sequence[range], length: int) -> list[int]:
+    return sorted({at for span in spans for at in range(max(1, span.start), min(length, span.stop + WINDOW))})
+
+
+class Swapper:
+    """Tries the swaps of some words, a few at a time. `others` are the positions of all the prompt's words."""
+
+    def __init__(self, scorer: Scorer, spelling: Spelling, words: Sequence[Word], others: Collection[int]) -> None:
+        self.scorer, self.spelling, self.ids, self.last = scorer, spelling, scorer.ids, max(others)
+        self.neighbours = Neighbours(spelling.model, scorer.weights)
+        positions = _window([span for word in words for span in word.spans], len(self.ids))
+        (self.own,) = scorer.outcomes([self.ids], [positions])
+        self.before = dict(zip(positions, self.own.prompt, strict=True))
+        self.candidates = Candidates(scorer, spelling, self.neighbours, self.before, others)
+        self.untried = self.candidates.starts(words)
+        self.trials: dict[Word, list[Trial]] = {word: [] for word in words}
+
+    def attempt(self, words: Sequence[Word], count: int) -> None:
+        """Try up to `count` more swaps of each word."""
+        chosen = [(word, start) for word in words for start in self._take(word, count)]
+        swaps = dict.fromkeys(zip([word for word, _ in chosen], self.candidates.finished(chosen), strict=True))
+        made = [
+            (word, swap, *self.candidates.placed(word, swap)) for word, swap in swaps if self.spelling.is_usual(swap)
+        ]
+        room = self.scorer.weights.network.n_ctx - max(len(self.scorer.row.target), len(self.scorer.row.versus)) + 1
+        made = [one for one in made if len(one[2]) <= room]
+        windows = [_window(spans, len(ids)) for *_, ids, spans in made]
+        outcomes = self.scorer.outcomes([ids for _, _, ids, _ in made], windows)
+        for (word, swap, ids, _), window, outcome in zip(made, windows, outcomes, strict=True):
+            own = sum(float(self.before[at][self.ids[at]]) for at in _window(word.spans, len(self.ids)))
+            strain = own - sum(float(log_p[ids[at]]) for at, log_p in zip(window, outcome.prompt, strict=True))
+            self.trials[word].append(self._judged(word, swap, ids, outcome, strain))
+
+    def _take(self, word: Word, count: int) -> list[Start]:
+        """Where "Laura" for "Sarah" left the answer alone, so will "Anna": swaps like those are put back."""
+        starts, first = self.untried[word], word.spans[0].start
+        idle = [t.swap[at - first] for t in self.trials[word] if not t.changes_answer for at in changeable(word)[:1]]
+        if idle and starts:
+            cosines = self.neighbours.directions([s.token for s in starts]) @ self.neighbours.directions(idle).T
+            likeness = dict(zip(starts, cosines.amax(1).tolist(), strict=True))
+            starts = sorted(starts, key=lambda start: NEARNESS * likeness[start] - start.promise)
+        self.untried[word] = starts[count:]
+        return starts[:count]
+
+    def _judged(self, word: Word, swap: Ids, ids: Ids, outcome: Outcome, strain: float) -> Trial:
+        falls = [a - b for a, b in zip(self.own.target, outcome.target, strict=True)]
+        i = falls.index(max(falls))
+        target, prediction = self.scorer.row.target[i], int(outcome.answer[i].argmax())
+        drop, beaten = self.own.score - outcome.score, bool(self.scorer.row.versus) and outcome.score < 0
+        changes = drop >= LEAST_DROP and (prediction not in target or beaten)
+        rival = changes and self._rivals_share(outcome.answer[i], target, swap) >= RIVALS_SHARE
+        return Trial(swap, ids, drop, prediction, changes, strain, rival, word.positions[-1] < self.last)
+
+    def _rivals_share(self, log_p: Tensor, target: Sequence[int], swap: Ids) -> float:
+        """Of the probability of the top tokens beside the target, the share of those of its kind: they have its form,
+        and if that is a plain word's, they are near it or copy the swap."""
+        top = [t for t in log_p.topk(min(RIVALS, len(log_p))).indices.tolist() if t not in target] or [target[0]]
+        cosines = (self.neighbours.directions(top) @ self.neighbours.directions(target).T).amax(1).tolist()
+        form = self.spelling.form(target[0])
+        is_plain = form is None or not any(c in form for c in "A0")
+        kin = [
+            self.spelling.form(token) == form and (not is_plain or cosine >= KINSHIP or token in swap)
+            for token, cosine in zip(top, cosines, strict=True)
+        ]
+        return float(log_p[top].softmax(0)[kin].sum())
