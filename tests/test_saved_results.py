@@ -27,6 +27,7 @@ def run():
 
 MAKE = {
     "explanation": lambda: pa.explain(run(), check=True),
+    "cues": lambda: pa.cues(pa.trace("induction", "A B C A", generate=2)),
     "nodes": lambda: pa.nodes(run(), top=4, positions=True),
     "ranking": lambda: pa.rank(run(), top=3, positions=True, check=True),
     "sum": lambda: pa.evaluate(run(), by="order"),

@@ -98,7 +98,11 @@ def total(
     question: QuestionOptions,
     by: Annotated[
         str | None,
-        option("WHAT", "Group by order (heads crossed), source, last (step), token (where a path starts), answer (the target's " "token that it ends at) or row."),
+        option(
+            "WHAT",
+            "Group by order (heads crossed), source, last (step), token (where a path starts), answer (the target's "
+            "token that it ends at) or row.",
+        ),
     ] = None,
     output: Output,
 ) -> None:

@@ -144,9 +144,9 @@ def explain(
         scale=effect.scale,
         circuit=circuit,
         model_shape=run.graph.shape,
-        cues=findings and findings.cues,
-        baselines=findings and findings.baselines,
-        reply=findings and findings.reply,
+        cues=findings.cues if findings else None,
+        baselines=findings.baselines if findings else None,
+        reply=findings.reply if findings else None,
         answers=by_answer(run, run.everything)[0] if has_long_answers(run) else None,
         question=run.question,
     )
