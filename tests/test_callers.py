@@ -21,10 +21,11 @@ def calls(folder):
     model, lens = pa.load(tiny.oracle("gpt2")), pa.load("induction")
     run = pa.trace(model, IDS, 3, 4, OTHER)
     return {
-        "trace": partial(pa.trace, lens, "A B A", "B", "C", "C B A"),
+        "trace": partial(pa.trace, lens, "A B A", baseline="C B A"),
         **{name: partial(getattr(pa, name), run) for name in ("nodes", "patch", "decode", "edges", "circuit")},
         "evaluate": partial(pa.evaluate, run, by="last"),
         "explain": partial(pa.explain, run, groups=2, top=2),
+        "cues": partial(pa.cues, pa.trace(lens, "A B C A", generate=2)),
         "rank": partial(pa.rank, run, top=3),
         "compare": partial(pa.compare, run, run, top=3),
         "report": partial(pa.report, run, folder / "a.html", top=2),

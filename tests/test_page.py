@@ -187,10 +187,10 @@ def test_an_unequal_pair_shows_each_runs_own_tokens_and_attention(visit):
 
 
 def test_with_no_baseline_it_opens_on_the_paths_and_says_how_to_get_an_explanation(visit):
-    run = pa.trace(tiny.model(MODEL), PROMPT, 5, 1)
+    run = pa.trace(tiny.model(MODEL), PROMPT, 5, 1, rule="frozen")
     page, ranking = visit(pa.report(run, prove=True).html), pa.rank(run, top=40)
     assert texts(page, "#paths .path") == [str(row.path) for row in ranking]
-    assert all(words in page.inner_text("#detail") for words in ("--baseline", "--mask", "Proven"))
+    assert all(words in page.inner_text("#detail") for words in ("--baseline", "--cue", "Proven"))
     rows(page, "paths").nth(next(i for i, row in enumerate(ranking) if row.path.order > 1)).click()
     assert page.locator(".attention").last.get_attribute("data-query") == str(len(PROMPT) - 1)
     assert_attention_is_the_models(page, [PROMPT])

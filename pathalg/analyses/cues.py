@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
     from pathalg.engine.run import Run
 
-ROWS_SHOWN = 20
+COLUMNS, ROWS_SHOWN = 100, 20
+FEW_CUES, FEW_SWAPS, FEW_TOKENS = 3, 2, 10  # beside an explanation
 MARK = "*"
 
 
@@ -62,12 +63,13 @@ class Cues(RunResult):
         ]
 
     def table(self) -> Table:
-        table = cue_table(self.cues)
-        nothing = [] if self.nothing is None else [f"There is no cue: {self.nothing}."]
-        return Table(table.above, table.rows, [*table.below, *nothing])
+        if self.cues:
+            return _cue_table(self.cues, brief=False)
+        return Table([], [], [f"There is no cue: {self.nothing}."], COLUMNS)
 
     def _tables(self) -> list[Table]:
-        return [Table(self.question.lines(), []), *reply_tables(self.reply), self.table()]
+        heading = Table(self.question.lines(), [], width=COLUMNS)
+        return [heading, *found_tables(self.reply, [], brief=False), self.table()]
 
     def __repr__(self) -> str:
         return "\n\n".join(table.text() for table in self._tables())
@@ -118,53 +120,56 @@ def cues(run: Run, *, cue: str | None = None) -> Cues:
     return Cues(question=run.question, **vars(found))
 
 
-def cue_table(listed: Sequence[Cue]) -> Table:
+def found_tables(reply: Sequence[ReplyToken] | None, listed: Sequence[Cue], brief: bool) -> list[Table]:
+    """Of any reply, and any cues. `brief` ones share a screen with an explanation."""
+    return [*([_reply_table(reply, brief)] if reply else []), *([_cue_table(listed, brief)] if listed else [])]
+
+
+def _cue_table(listed: Sequence[Cue], brief: bool) -> Table:
     """Each cue, with what the model says after each swap. With many rows, only each row's chosen cue and swap."""
-    if not listed:
-        return Table([], [])
     many, shown = _has_many_rows(listed), _shown(listed)
+    if brief:
+        shown = [cue for i, cue in enumerate(shown) if i < FEW_CUES or (cue.chosen and not many)]
     rows = [
         {
             "row": cue.row + 1 if many else None,
             "cue": _token(cue.text) + f"\xa0{MARK}" * (cue.chosen and not many),
-            "at": _places(cue),
+            "at": Formatted(_places(cue)),
             "drop": Formatted(f"{cue.drop:.2f}"),
-            "swaps → what the model then says": ", ".join(
-                f"{_token(swap.text)}\xa0→\xa0{_token(swap.prediction)}" for swap in cue.swaps[: 1 if many else None]
+            f"swaps → what the model then says{'' if many else f' (those of {MARK} are the baselines)'}": ", ".join(
+                f"{_token(swap.text)}\xa0→\xa0{_token(swap.prediction)}"
+                for swap in cue.swaps[: 1 if many else FEW_SWAPS if brief and not cue.chosen else None]
             ),
         }
         for cue in shown
     ]
-    below = ["Drop is the fall in the target's log-probability when the word is blanked."]
-    if many and (more := sum(cue.chosen for cue in listed) - len(shown)):
-        below.append(f"JSON has the other {more:,} rows.")
-    elif not many:
-        below[0] += f" The swaps of the cue marked {MARK} are the baselines."
-        below[0] += "".join(
-            f" For another, give --cue {_name(cue, listed)}." for cue in [c for c in listed if not c.chosen][:1]
-        )
+    notes = ["Drop is the log-probability lost by blanking."]
+    if not many:
+        notes += [f"For another cue, give --cue {_name(cue, listed)}." for cue in listed if not cue.chosen][:1]
+    if more := (sum(cue.chosen for cue in listed) if many else len(listed)) - len(shown):
+        notes.append(f"{'--details' if brief and not many else '--json'} has {more:,} more.")
     if any(cue.chosen and not cue.natural for cue in shown):
-        below.append(
-            "No swap that changes the answer leaves the prompt likely, so the grammar may be what is explained."
-        )
-    return Table([], rows, below)
+        notes.append("The swaps make the prompt much less likely, so its grammar may be what is explained.")
+    return Table([], rows, [" ".join(notes)], COLUMNS)
 
 
-def reply_tables(reply: Sequence[ReplyToken] | None) -> list[Table]:
-    """The table of what each token rests on, if there is a reply."""
-    if not reply:
-        return []
+def _reply_table(reply: Sequence[ReplyToken], brief: bool) -> Table:
+    """If it is to be brief, a long reply has only the tokens that rest most on some word."""
     labels = token_labels([token.token for token in reply])
+    ranked = sorted(range(len(reply)), key=lambda i: (not reply[i].chosen, -reply[i].drop))
+    shown = sorted(ranked[:FEW_TOKENS] if brief else ranked)
     rows = [
         {
-            "reply": _token(label) + f"\xa0{MARK}" * token.chosen,
+            "reply": _token(labels[i]) + f"\xa0{MARK}" * token.chosen,
             "log p": Formatted(f"{token.logprob:.2f}"),
             "rests on": "" if token.cue is None else _token(token.cue),
             "drop": None if token.cue is None else Formatted(f"{token.drop:.2f}"),
         }
-        for label, token in zip(labels, reply, strict=True)
+        for i, token in enumerate(reply)
+        if i in shown
     ]
-    return [Table([], rows, [f"The token marked {MARK} is the target. For another, give --token TEXT."])]
+    more = f" --details has {len(reply) - len(shown):,} more." * (len(shown) < len(reply))
+    return Table([], rows, [f"{MARK} is the target. For another, give --token TEXT.{more}"], COLUMNS)
 
 
 def answer_lines(answers: Mapping[str, float] | None) -> list[str]:

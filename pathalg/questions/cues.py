@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathalg.text import counted, listed_tokens, quoted, unbroken
 
 AUTO = "auto"  # in place of a cue's text, the best that is found
+FOUND = "The baselines were found"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Findings:
             return []
         if len(chosen) == 1 and not self.left_out:
             swaps = listed_tokens(swap.text for swap in chosen[0].swaps)
-            return [f"The baselines were found: {unbroken(quoted(chosen[0].text))} is swapped for {swaps}."]
+            return [f"{FOUND}: {unbroken(quoted(chosen[0].text))} is swapped for {swaps}."]
         numbers = ", ".join(str(row + 1) for row in self.left_out[:10]) + ", …" * (len(self.left_out) > 10)
         left_out = f" Left out, since no swap changes the answer: {counted(len(self.left_out), 'row')} ({numbers})."
-        return ["The baselines were found: each row's cue is swapped for a near word." + left_out * bool(numbers)]
+        return [f"{FOUND}: each row's cue is swapped for a near word." + left_out * bool(numbers)]

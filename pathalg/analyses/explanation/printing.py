@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pathalg.analyses.cues import answer_lines, found_tables
 from pathalg.analyses.explanation.summary import percent, sentences
 from pathalg.analyses.explanation.verdict import NEAR_ZERO, SPREAD_THIN
+from pathalg.questions.cues import FOUND
 from pathalg.rendering.table import Formatted, Table
 from pathalg.text import listed_tokens, number, quoted, unbroken, unbroken_quotes, visible, wrapped
 from pathalg.types import Record
@@ -32,27 +34,42 @@ def screen(explanation: Explanation) -> str:
 def tables(explanation: Explanation, looks: int = LOOKS_SHOWN) -> list[Table]:
     question = explanation.question
     heading = question.lines(_effect(explanation), explanation.total)
-    if explanation.question.rows == 1 and question.target == quoted(explanation.predictions["prompt"]["token"]):
+    if (question.rows == 1 or question.has_one_prompt) and question.target == quoted(
+        explanation.predictions["prompt"]["token"]
+    ):
         heading = [line for line in heading if not line.startswith("model: ")]  # the summary has said it
+    if explanation.cues and question.has_one_prompt:
+        heading = [line for line in heading if not line.startswith(("baseline: ", FOUND))]  # the table of cues says it
     rows = _group_rows(explanation, looks, FEW_MEMBERS)
     above = [" ".join(sentences(explanation)), "", *map(_shortened, heading)]
     is_audit, much_outside = explanation.within is not None, abs(explanation.ungrouped) > MUCH * abs(explanation.scale)
     outside = _outside_lines(explanation) if is_audit or much_outside or explanation.verdict == SPREAD_THIN else []
     below = [*outside, "A route is the paths that cross just those groups. For the key, patterns and more: --details."]
-    return [Table(above, rows, width=COLUMNS), Table([], _route_rows(explanation), below, COLUMNS)]
+    return [*_opening(explanation, above, rows, [], brief=True), Table([], _route_rows(explanation), below, COLUMNS)]
 
 
 def details(explanation: Explanation) -> str:
     above = [" ".join(sentences(explanation)), "", *explanation.question.lines(_effect(explanation), explanation.total)]
     rows = _group_rows(explanation, MEMBERS_SHOWN, MEMBERS_SHOWN, both_patches=True)
-    groups = Table(above, rows, _key(explanation.groups), COLUMNS)
+    groups = "\n\n".join(table.text() for table in _opening(explanation, above, rows, _key(explanation.groups)))
     patterns = [f"{i}  {visible(route.pattern)}" for i, route in enumerate(explanation.routes, 1)]
     pasting = ["Each route as a pattern, to paste in quotes into sum, rank, patch or decode:", *patterns]
     if explanation.circuit is not None:
         pasting += ["The paths that use no head outside the groups:", f"   {visible(explanation.circuit)}"]
     formula = wrapped(_sum_lines(explanation), COLUMNS) if patterns else ""
-    parts = [groups.text(), route_table(explanation).text(), formula, "\n".join(pasting) if patterns else ""]
+    parts = [groups, route_table(explanation).text(), formula, "\n".join(pasting) if patterns else ""]
     return "\n\n".join(filter(None, parts))
+
+
+def _opening(
+    explanation: Explanation, above: list[str], groups: list[Record], below: list[str], brief: bool = False
+) -> list[Table]:
+    """The heading, then any reply and cues, and then the groups."""
+    above = [*above, *answer_lines(explanation.answers)]
+    found = found_tables(explanation.reply, explanation.cues or [], brief)
+    if not found:
+        return [Table(above, groups, below, COLUMNS)]
+    return [Table(above, [], width=COLUMNS), *found, Table([], groups, below, COLUMNS)]
 
 
 def route_table(explanation: Explanation) -> Table:
