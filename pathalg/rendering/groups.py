@@ -14,20 +14,18 @@ from pathalg.rendering.axis import TokenAxis
 from pathalg.rendering.captions import differences
 from pathalg.rendering.layered import Block, Layout, Wire, lay_out
 from pathalg.rendering.style import cell, escaped, small, table
-from pathalg.text import as_typed, visible
+from pathalg.text import as_typed, pictured, token_labels
 
-TEXT, LINE, PADDING = 13, 16, 6  # points: the letters, a line of them, and a box's margin
+TEXT, LINE, PADDING = 13, 15, 6  # points: the letters, a line of them, and a box's margin
 LETTERS, NARROW_LETTERS = 24, 18  # in a box's line, and in one where there are three columns or more
 BETWEEN = 14  # letters of the prompt between two columns
-GAP, ARROWHEAD, THINNEST, THICKEST = 40, 7, 1.0, 6.5  # points
+GAP, ARROWHEAD, THINNEST, THICKEST = 36, 7, 1.0, 6.5  # points
 STEEPEST = 1.2  # how far an edge may run sideways through its label, for each point that it rises
 AXIS = -18  # the height of the tokens
-RAISES, LOWERS, BAND = "#dcecf9", "#fdebd3", "#f3f5f7"
 PILL = {"bgcolor": "white", "border": 1, "color": style.FAINT, "style": "rounded", "cellpadding": 1}
-NEGATIVE_TEXT = "#a85400"  # the edges' orange is too light to read
 LEGEND = (
     "Arrows are shares of the effect, and may pass parts not shown.",
-    "q, k, v: into queries, keys, values. ↑ ↓: raises, lowers.",
+    "↑ ↓: the tokens that a group raises and lowers.",
 )
 
 
@@ -39,7 +37,7 @@ class Box:
     position: int | None  # an index into the tokens, or None if the group works at any
     depth: float  # the mean layer
     mlp: bool
-    sign: int
+    sign: int  # 1 if it adds to the effect, and otherwise −1
     notes: Sequence[str] = ()  # a few words each on what it does
 
 
@@ -47,7 +45,7 @@ class Box:
 class Arrow:
     sender: str | None  # a box's name, or None for the input
     reader: str | None  # a box's name, or None for the logits
-    port: str  # "q", "k", "v" or ""
+    port: str  # such as "q", or empty
     share: float  # of the effect
 
 
@@ -77,10 +75,15 @@ def draw(
     output: str,
     caption: Sequence[str],
     copies: Sequence[Sequence[int]] = (),
+    direction: int = 1,
+    one_column: bool = False,
 ) -> graphviz.Digraph:
     """The input enters at the tokens in `changed`, and `output` names what is explained. An empty caption leaves
     out the legend too. For an unequal pair, `copies` has the slots at which the prompt repeats a token, and then the
     baseline. In SVG the boxes have the ids g0, g1, … and the arrows a0, a1, …, in the order given.
+
+    `direction` is the effect's sign: as in every picture, blue raises the score and orange lowers it. With
+    `one_column`, for a narrow screen, there is no row of tokens and each box names its own.
 
     An arrow from a group to itself is written in its box, and has no id.
     """
@@ -90,6 +93,11 @@ def draw(
     own = [count - 1 for count in accumulate(slot not in repeated for slot in range(len(tokens)))]
     tokens, changed = [token for slot, token in enumerate(tokens) if slot not in repeated], [own[s] for s in changed]
     boxes = [box if box.position is None else replace(box, position=own[box.position]) for box in boxes]
+    if one_column:
+        labels, last = token_labels(tokens), len(tokens) - 1
+        places = [[] if box.position is None else [f"at {bare(labels[box.position])}"] for box in boxes]
+        boxes = [replace(b, position=last, notes=[*at, *b.notes]) for b, at in zip(boxes, places, strict=True)]
+        changed = [last]
     worked_at = {box.position for box in boxes}
     enters_at = min(worked_at.intersection(changed) or changed, default=0, key=lambda at: at or 0)
     hide_start = len(tokens) > 1 and 0 not in (enters_at, *worked_at) and re.fullmatch("<.+>", tokens[0])
@@ -106,7 +114,7 @@ def draw(
     nodes = [_Node("input", used.index(entry), lines, style.END)]
     for i in by_depth:
         column = len(used) if boxes[i].position is None else used.index(axis.column(boxes[i].position))
-        nodes.append(_group(f"g{i}", boxes[i], column, arrows, letters))
+        nodes.append(_group(f"g{i}", boxes[i], column, arrows, letters, direction))
     nodes.append(_Node("output", len(used) - 1, _folded(output, letters + 4, 4), style.END))
 
     number = {boxes[i].name: n + 1 for n, i in enumerate(by_depth)}
@@ -120,7 +128,7 @@ def draw(
     for i, pair in ends.items():
         weight = abs(arrows[i].share) / largest
         thickness = THINNEST + (THICKEST - THINNEST) * weight
-        wires.append(Wire(min(pair), max(pair), weight, thickness, _width(_share(arrows[i])) + 4))
+        wires.append(Wire(min(pair), max(pair), weight, thickness, _width(_share(arrows[i], direction)) + 4))
     blocks = [Block(row, node.column, node.width) for row, node in zip(_rows(nodes, wires), nodes, strict=True)]
     n_columns = sum(is_column for _, is_column in words)
     bands = [max(node.width for node in nodes if node.column == c) + 14 for c in range(n_columns)]
@@ -129,7 +137,8 @@ def draw(
 
     dot = style.digraph("explanation", layout="nop2", outputorder="nodesfirst")
     tops = [max(levels[block.row][1] for block in blocks if block.column == c) for c in range(n_columns)]
-    _draw_axis(dot, words, layout.columns, bands, tops)
+    if not one_column:
+        _draw_axis(dot, words, layout.columns, bands, tops)
     centres = [sum(levels[block.row]) / 2 for block in blocks]
     for node, y in zip(nodes, centres, strict=True):
         text = table([cell(f"<B>{escaped(line)}</B>" if bold else escaped(line))] for line, bold in node.lines)
@@ -137,8 +146,8 @@ def draw(
         _rectangle(dot, node.id, (layout.columns[node.column], y), (node.width, node.height), f"<{text}>", **look)
     for (i, (sender, reader)), wire, xs, row in zip(ends.items(), wires, layout.wires, layout.label_rows, strict=True):
         start, end = centres[wire.low] + nodes[wire.low].height / 2, centres[wire.high] - nodes[wire.high].height / 2
-        raises = arrows[i].share >= 0
-        words_on_it = small(_share(arrows[i]), TEXT - 1, style.POSITIVE if raises else NEGATIVE_TEXT)
+        raises = arrows[i].share * direction >= 0
+        words_on_it = small(_share(arrows[i], direction), TEXT, style.POSITIVE if raises else style.NEGATIVE_TEXT)
         dot.edge(
             nodes[sender].id,
             nodes[reader].id,
@@ -152,29 +161,33 @@ def draw(
             arrowsize=f"{0.75 - 0.3 * wire.weight:.2f}",
         )
     if caption:
-        signs = [style.swatch(style.POSITIVE), cell(small("adds to the effect", 12))]
-        signs += [style.swatch(style.NEGATIVE, dashed=True), cell(small("takes from it", 12))]
-        legend = [style.centred(signs), *(small(line, 12) for line in LEGEND)]
+        signs = [style.swatch(style.POSITIVE), cell(small("raises the score", 12))]
+        signs += [style.swatch(style.NEGATIVE, dashed=True), cell(small("lowers it", 12))]
+        ports = style.port_key(arrow.port for arrow in arrows)
+        legend = [style.centred(signs), *(small(line, 12) for line in (*LEGEND, ports) if line)]
         dot.attr(label=style.caption(caption, *legend, width=58), labelloc="b")
     return dot
 
 
-def _group(name: str, box: Box, column: int, arrows: Sequence[Arrow], letters: int) -> _Node:
+def bare(token: str) -> str:
+    """A token in a box, where its leading space would only be in the way."""
+    return f'"{pictured(token.strip(" ")) or "␣"}"'
+
+
+def _group(name: str, box: Box, column: int, arrows: Sequence[Arrow], letters: int, direction: int) -> _Node:
     if len(box.name) <= 2:
         lines = _folded(f"{box.name}: {box.role}" if box.role else box.name, letters + 1, 3, bold=True)
     else:
-        lines = _folded(box.name, letters, 2, bold=True) + _folded(box.role, letters, 2)
+        lines = _folded(box.name, letters, 3, bold=True) + _folded(box.role, letters, 2)
     for shown in range(len(box.members), -1, -1):
         rest = [f"+{len(box.members) - shown}\xa0more"] * (shown < len(box.members))
         if len(members := textwrap.wrap(" ".join(box.members[:shown] + rest), letters + 2)) <= 2:
             break
     lines += [(line, False) for line in members]
     lines += [line for note in box.notes for line in _folded(note, letters + 3, 2)]
-    lines += [(f"within: {_share(a)}", False) for a in arrows if a.sender == a.reader == box.name]
-    fill = style.MLP if box.mlp else LOWERS if box.sign < 0 else RAISES
-    return _Node(
-        name, column, lines, fill, style.NEGATIVE if box.sign < 0 else style.MUTED if box.mlp else style.POSITIVE
-    )
+    lines += [(f"within: {_share(a, direction)}", False) for a in arrows if a.sender == a.reader == box.name]
+    fill, outline = (style.RAISES, style.POSITIVE) if box.sign * direction > 0 else (style.LOWERS, style.NEGATIVE)
+    return _Node(name, column, lines, style.MLP if box.mlp else fill, outline)
 
 
 def _input(
@@ -190,17 +203,19 @@ def _input(
         masked = as_typed([tokens[i] for i in changed]).strip()
         return [f'input "{masked}"' if 0 < len(changed) < 4 else "input"]
     ours, theirs = (" … ".join(text.strip() or "␣" for text in side if text) for side in zip(*pairs, strict=True))
-    return [f'"{ours}",', f'not "{theirs}"', *places]
+    is_blanked = not theirs.replace("<mean>", "").strip(" …")
+    return [f'"{ours}",', "not blanked" if is_blanked else f'not "{theirs}"', *places]
 
 
 def _folded(text: str, letters: int, most: int, bold: bool = False) -> list[tuple[str, bool]]:
     """A quoted token keeps its opening quote and space."""
-    whole = visible(text.replace("\xa0", " ")).replace(' " ', ' "\xa0')
+    whole = pictured(text.replace("\xa0", " ")).replace(' " ', ' "\xa0')
     return [(line, bold) for line in textwrap.wrap(whole, letters, max_lines=most, placeholder=" …")]
 
 
-def _share(arrow: Arrow) -> str:
-    percent = f"{arrow.share:+.0%}" if abs(arrow.share) >= 0.0095 else f"{arrow.share:+.1%}"
+def _share(arrow: Arrow, direction: int) -> str:
+    """A share of a negative effect has no plus sign, since it lowers the score."""
+    percent = f"{arrow.share:{'+' * (direction > 0)}.{int(abs(arrow.share) < 0.0095)}%}"
     return f"{arrow.port} {percent}".strip().replace("-", "−")
 
 
@@ -208,7 +223,7 @@ def _width(text: str, bold: bool = False) -> float:
     """An estimate, generous enough for the wide font that stands in where there is no Helvetica."""
 
     def ems(letter: str) -> float:
-        wide = unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW%+−…@"
+        wide = unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW%+−…@<>=#&~^↑↓↵"
         return 0.97 if wide else 0.37 if letter in " .,:;'ijlft\xa0" else 0.73 if letter.isupper() else 0.63
 
     return TEXT * (1.12 if bold else 1) * sum(map(ems, text))
@@ -255,11 +270,12 @@ def _draw_axis(
 ) -> None:
     """A pale band rises from each token that has a column."""
     for c, (x, width, top) in enumerate(zip(xs, bands, tops, strict=True)):
-        look = {"style": "rounded,filled", "fillcolor": BAND, "color": BAND}
+        look = {"style": "rounded,filled", "fillcolor": style.BAND, "color": style.BAND}
         _rectangle(dot, f"band{c}", (x, top / 2), (width, top + 14), "", **look)
     edges = [_width(text, True) / 2 for text, is_column in words if is_column]
     c = 0
     for i, (text, is_column) in enumerate(words):
+        text = pictured(text)
         if is_column:
             x, c = xs[c], c + 1
             label = table([[cell(f"<B>{escaped(text)}</B>", border=2, sides="T", color=style.INK, cellpadding=3)]])

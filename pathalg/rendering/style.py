@@ -10,11 +10,14 @@ from pathalg.model.nodes import Node
 from pathalg.text import visible
 
 # Okabe and Ito's blue and orange stay apart under colour-blindness. In greyscale the orange is
-# lighter, and in diagrams it is dashed too.
+# lighter, and in diagrams it is dashed too. They are kept for a value's sign, and no other colour is near them.
 POSITIVE, NEGATIVE = "#0b62a4", "#e07b00"
+RAISES, LOWERS, NEGATIVE_TEXT = "#dcecf9", "#fdebd3", "#9a4d00"  # to fill boxes, and since the orange is hard to read
+UNSIGNED, LIT = "#7a4fb3", "#e6dcf5"  # for what has no sign: attention, a norm, or belonging to a set
 INK, MUTED, FAINT = "#1f2328", "#656d76", "#c9ced4"
-HEAD, MLP, END, LIT = "#ffffff", "#eceff2", "#fff6d9", "#cfe5f7"
-GROUPS = ("#cfe5f7", "#d3efdf", "#f5dbe9", "#fbe3c2", "#e2dcf5", "#eeeec4", "#d4eeee", "#e6ddd3")
+HEAD, MLP, END, BAND = "#ffffff", "#eceff2", "#fff6d9", "#f3f5f7"  # END is for the input and the output
+GROUPS = ("#c4ebcf", "#f9cfe3", "#b9ebe4", "#dfec9f", "#f6c6c6", "#d9cdbd", "#edc9f0", "#b7d3b0")  # the user's names
+PORTS = {"q": "query", "k": "key", "v": "value", "g": "gate", "r": "router"}
 FONT = "Helvetica"
 PNG_DPI = 144
 
@@ -36,6 +39,13 @@ def fill(node: Node) -> str:
 def port_label(port: str) -> str:
     """A main input has no name in the notation, but needs one where it is drawn beside another port."""
     return port or "in"
+
+
+def port_key(ports: Iterable[str]) -> str:
+    """What the letters mean, of the ports that a picture has."""
+    drawn = set(ports)
+    named = [f"{port}: {noun}" for port, noun in PORTS.items() if port in drawn]
+    return f"Entered by {', '.join(named)}." if named else ""
 
 
 def escaped(text: str) -> str:

@@ -7,7 +7,7 @@ import graphviz
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.questions.question import Question
 from pathalg.rendering.captions import question_caption
-from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, draw
+from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, bare, draw
 from pathalg.rendering.names import member_names
 from pathalg.text import as_typed
 from pathalg.types import Record
@@ -34,8 +34,11 @@ def drawn_flows(explanation: Explanation) -> list[Record]:
     return kept
 
 
-def figure(explanation: Explanation, caption: bool, names: object = None) -> graphviz.Digraph:
-    """`names` label the groups' members. The groups stay those that the explanation was computed with."""
+def figure(
+    explanation: Explanation, caption: bool, names: object = None, notes: bool = True, one_column: bool = False
+) -> graphviz.Digraph:
+    """`names` label the groups' members. The groups stay those that the explanation was computed with. It is shorter
+    without the `notes` on what each group does."""
     question = explanation.question
     boxes = [
         Box(
@@ -46,7 +49,7 @@ def figure(explanation: Explanation, caption: bool, names: object = None) -> gra
             depth=group.depth,
             mlp=not group.has_heads,
             sign=1 if group.value * explanation.scale >= 0 else -1,
-            notes=_notes(group, question),
+            notes=_notes(group, question) if notes else [],
         )
         for group in explanation.groups
     ]
@@ -63,9 +66,8 @@ def figure(explanation: Explanation, caption: bool, names: object = None) -> gra
         restored = "" if explanation.faithfulness is None else f", and {explanation.faithfulness:.0%} when patched"
         lines.append(f"with no other heads: {explanation.within / explanation.total:.0%} of that{restored}")
     copies = [question.copies(run) for run in question.alignment or ()]
-    return draw(
-        boxes, arrows, question.tokens, changed, question.baseline_tokens, output, lines if caption else [], copies
-    )
+    texts = question.tokens, changed, question.baseline_tokens, output, lines if caption else []
+    return draw(boxes, arrows, *texts, copies, direction=1 if explanation.scale >= 0 else -1, one_column=one_column)
 
 
 def _labelled(box: Box, named: dict[str, str]) -> Box:
@@ -89,7 +91,7 @@ def _notes(group: Group, question: Question) -> list[str]:
     if group.looks and len(roles) < 2:
         notes.append(_attention_note(group, question))
     ways = {"↑": group.raises, "↓": group.lowers}
-    said = [f"{way} {_bare(listed[0])}" for way, listed in ways.items() if listed]
+    said = [f"{way} {bare(listed[0])}" for way, listed in ways.items() if listed]
     return notes + (["  ".join(said)] if 0 < sum(map(len, said)) <= NARROW_LETTERS else said)
 
 
@@ -110,9 +112,5 @@ def _attention_note(group: Group, question: Question) -> str:
         repeated, token = question.copies("prompt"), question.tokens[slot]
         mentions = [at for at, other in enumerate(question.tokens) if other == token and at not in repeated]
         which = ORDINALS.get(mentions.index(slot) + 1, "a later ") if len(mentions) > 1 else ""
-        where = which + _bare(first["prompt"]["token"])
+        where = which + bare(first["prompt"]["token"])
     return f"{who}{'attends' if len(heads) == 1 else 'attend'} to {where}"
-
-
-def _bare(token: str) -> str:
-    return f'"{token.strip(" ") or "␣"}"'
