@@ -39,12 +39,13 @@ TERMS = {
     "token's embedding, crosses the MLP of layer 0, and enters head 9 of layer 9 by its query.",
     "port": "The input that a head is entered by: its query (q), key (k) or value (v).",
     "pattern": "A set of paths, such as 'through 9.9', or '... 9.9' for those that end there.",
-    "target": "The answer whose score is explained. The score of a rival answer, the versus, may be subtracted.",
+    "target": "The answer whose score is explained: by default, its log-probability. The score of a rival answer, "
+    "the versus, may be subtracted.",
     "baseline": "A second prompt in which the behaviour is absent. The effect is the change from it to the prompt.",
     "cue": "A word of the prompt that the answer rests on. With no baseline, near words in its place make some.",
-    "value": "A path's exact share of the effect, or with no baseline, of the logit. All values add up to it.",
+    "value": "A path's exact share of the effect, or with no baseline, of the score. All values add up to it.",
     "rule": "How the model is made linear for one run, so that paths have values. The frozen and gate rules share out "
-    "a logit, and the contrast rule shares out the change from a baseline.",
+    "a score, and the contrast rule shares out the change from a baseline.",
     "s.e.": "The standard error of a mean over several prompts.",
     "patch": "An experiment: the real model is run with the baseline's input on some paths.",
 }
