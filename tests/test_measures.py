@@ -11,7 +11,7 @@ from tiny import IDS, OTHER, with_letters
 
 import pathalg as pa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(is several tokens|cancel heavily)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is several tokens")
 
 
 def margin(logits, row):

@@ -12,7 +12,7 @@ from pathalg.questions.spacing import joins_space
 PROMPTS, BASELINES = [[1, 2, 3, 4, 5, 6, 7], [8, 9], [3, 1, 4, 1]], [[1, 2, 9, 4, 5, 6, 7], [7, 9], [3, 1, 4, 2]]
 
 
-@pytest.mark.filterwarnings("ignore:.*(so it is 0|some rows lack|cancel heavily)")
+@pytest.mark.filterwarnings("ignore:.*(so it is 0|some rows lack)")
 @pytest.mark.parametrize("rule", ["frozen", "gate", "contrast"])
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neo", "opt", "gptj", "gemma3_text"])
 def test_rows_of_different_lengths_each_equal_their_result_alone(name, rule):
@@ -40,7 +40,6 @@ def scored(name, prompt, answer, measure):
     return sum(float(logits[i - 1, ids[i]]) for i in range(1 + len(prompt), len(ids)))
 
 
-@pytest.mark.filterwarnings("ignore:.*cancel heavily")
 @pytest.mark.parametrize(
     ("target", "versus", "measure"),
     [

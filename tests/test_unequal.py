@@ -15,7 +15,7 @@ from oracle import Oracle
 
 import pathalg as pa
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(cancel heavily|so it is 0|some rows lack|almost no tokens)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(so it is 0|some rows lack|almost no tokens)")
 
 # Each pair is given slot by slot, as (token, position id).
 ALIGNED = {
