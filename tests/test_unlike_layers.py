@@ -1,10 +1,13 @@
 """Expanding, drawing and saving a model whose layers differ from one another."""
 
+from copy import copy
 from dataclasses import replace
 
 import pytest
+import tiny
 
 import pathalg as pa
+from pathalg.analyses.weights import Folded
 from pathalg.model.graph import lower
 from pathalg.model.kinds import MLP, Kind
 from pathalg.model.rules import CONTRAST
@@ -79,3 +82,29 @@ def test_a_saved_ranking_keeps_every_layer(tmp_path):
     assert [vars(layer) for layer in opened.model_shape.layers] == [vars(layer) for layer in LAYERS]
     assert [row.path for row in opened] == list(PATHS)
     assert "2.2 to m2:r" in drawn(pa.render(opened))
+
+
+def with_one_wide_head_in_layer_0():
+    whole = tiny.model("gpt2")
+    weights = whole.weights()
+    first, *others = weights.network.layers
+    wide = replace(first.attention, n_heads=1, d_head=first.attention.n_heads * first.attention.d_head)
+    network = replace(weights.network, layers=(replace(first, attention=wide, mlp=None), *others))
+    model = copy(whole)
+    model.shape, model.head_roles = network.shape("uneven"), None
+    model.weights = lambda *settings: replace(weights, network=network)
+    return model
+
+
+def test_the_weights_are_read_by_each_layers_own_heads():
+    model = with_one_wide_head_in_layer_0()
+    later = [f"1.{h}" for h in range(model.n_heads)]
+    scored = pa.heads(model).heads
+    assert [(row["head"], row["via"]) for row in scored] == [("0.0", None), *((head, "0.0") for head in later)]
+    folded = Folded(model)
+    first, *others = (folded.ov((head,)).dense() for head in model.shape.heads)
+    expected = [float((first @ ov).norm() / first.norm() / ov.norm()) for ov in others]
+    scores = {pair["to"]: pair["score"] for pair in pa.composition(model).pairs if pair["port"] == "v"}
+    assert scores == pytest.approx(dict(zip(later, expected, strict=True)))
+    with pytest.raises(pa.PathalgError, match="m0"):
+        pa.matrix(model, writer="m0", reader="logits")

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from pathalg.analyses.decoding import MAX_TOP, TokenRecord, extremes
 from pathalg.analyses.result import ModelResult
+from pathalg.analyses.weights import Folded
 from pathalg.arguments import whole_number
 from pathalg.engine.activations import Activations
 from pathalg.isolation import plain_torch
 from pathalg.layers.encoder import decoder_rows
-from pathalg.layers.network import Norm
+from pathalg.layers.network import FeedForward, Norm
 from pathalg.layers.norm import centred
 from pathalg.layers.products import rows_of, times
 from pathalg.layers.weights import Weights
@@ -142,6 +143,7 @@ def neuron(
         raise name.excerpt.error(repair)
     check(name, lower(model.shape, CONTRAST))
     weights = model.weights()
+    mlp = _mlp_written_through(model, name.kind, layer)
 
     def fired(sequences: list[tuple[int, ...]]) -> Tensor:
         found = Activations.of(weights, [Tokens.plain(ids) for ids in sequences], layer + 1)
@@ -155,7 +157,6 @@ def neuron(
             activations[run] = [{"token": token, "activation": value} for token, value in pairs]
 
     peaks: list[tuple[float, int, tuple[int, ...]]] = []
-    mlp = weights.network.layers[layer].mlp
     either_sign = name.kind == "f" or (mlp is not None and mlp.gate is not None)  # a gated neuron's sign is arbitrary
     windows = [] if text is None else text_windows(model, text, bos, min(WINDOW, model.network.n_ctx))
     chunks = (windows[i : i + WINDOWS_AT_ONCE] for i in range(0, len(windows), WINDOWS_AT_ONCE))
@@ -165,7 +166,7 @@ def neuron(
             peaks += [(value, at, window) for at, value in active if at or window[0] != model.bos()]
         peaks = sorted(peaks, key=lambda peak: -abs(peak[0]))[:top]
     contexts = [_context(model, *peak) for peak in peaks]
-    said = extremes(model, _effect_on_logits(weights, name.kind, layer, index), top)
+    said = extremes(model, _effect_on_logits(weights, mlp, name.kind, layer, index), top)
     return Neuron(
         model=model.name,
         revision=model.revision,
@@ -186,9 +187,15 @@ def _context(model: Model, activation: float, at: int, ids: tuple[int, ...]) -> 
     return {"activation": activation, "before": before, "token": token, "after": after}
 
 
-def _effect_on_logits(weights: Weights, kind: str, layer: int, index: int) -> Tensor:
+def _mlp_written_through(model: Model, kind: str, layer: int) -> FeedForward[Tensor] | None:
+    """A neuron's own, or that of a dictionary which stands before the norm on an MLP's output."""
+    before_norm = any(d.layer == layer and d.before_out_norm for d in model.dictionaries)
+    return Folded(model).mlp(layer) if kind == "m" or before_norm else None
+
+
+def _effect_on_logits(weights: Weights, mlp: FeedForward[Tensor] | None, kind: str, layer: int, index: int) -> Tensor:
     network, chosen = weights.network, torch.tensor([index])
-    mlp, like = network.layers[layer].mlp, torch.empty(0, dtype=weights.dtype, device=weights.device)
+    like = torch.empty(0, dtype=weights.dtype, device=weights.device)
 
     def through(norm: Norm[Tensor] | None, x: Tensor) -> Tensor:
         x = centred(x) if norm is not None and norm.centre else x
@@ -198,7 +205,5 @@ def _effect_on_logits(weights: Weights, kind: str, layer: int, index: int) -> Te
         direction = through(mlp.out_norm, rows_of(mlp.down.weight.T, chosen, like))
     else:
         (dictionary,) = (d for d in weights.dictionaries if d.layer == layer)
-        direction = through(
-            mlp.out_norm if mlp and dictionary.before_out_norm else None, decoder_rows(dictionary, chosen, like)
-        )
+        direction = through(mlp.out_norm if mlp else None, decoder_rows(dictionary, chosen, like))
     return centred(times(through(network.norm, direction), network.unembed.weight)[0])
