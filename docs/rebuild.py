@@ -19,6 +19,7 @@ from pathalg.analyses.circuits.summary import CircuitSummary
 from pathalg.analyses.comparison import Comparison
 from pathalg.analyses.composition import Composition
 from pathalg.analyses.decoding import Decoded
+from pathalg.analyses.explanation.matching import GroupComparison
 from pathalg.analyses.explanation.result import Explanation, Group, Route
 from pathalg.analyses.factored import FactoredMatrix
 from pathalg.analyses.heads import Heads
@@ -37,7 +38,19 @@ from pathalg.model.nodes import Path as ModelPath
 
 CLASSES = [
     *(pa.Model, pa.PathSet, ModelPath, pa.Run, Explanation, Group, Route, Nodes, Ranking, Ranked, Sum, Patch, Sweep),
-    *(Decoded, Comparison, Circuit, CircuitSummary, Faithfulness, Neuron, FactoredMatrix, Bigrams, Trigrams, Heads),
+    *(
+        Decoded,
+        Comparison,
+        GroupComparison,
+        Circuit,
+        CircuitSummary,
+        Faithfulness,
+        Neuron,
+        FactoredMatrix,
+        Bigrams,
+        Trigrams,
+        Heads,
+    ),
     *(Composition, Scores, Orders, Attention, Page),
 ]
 WRITTEN_BY = "<!-- Written by docs/rebuild.py. Change the {}, and run that. -->"

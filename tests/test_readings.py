@@ -170,7 +170,7 @@ def test_a_comparison_values_each_path_in_both_runs(positions):
 def test_runs_that_do_not_compare_are_refused():
     run = pa.trace(tiny.model("gpt2"), IDS, 3)
     for other, options, says in (
-        (pa.trace(tiny.model("gpt2/deep"), IDS, 3), {}, "differ in shape"),
+        (pa.trace(tiny.model("gpt2/deep"), IDS, 3), {"prove": True}, "differ in shape"),
         (pa.trace(tiny.model("gpt2"), IDS, 3, rule="gate"), {}, "trace both under one"),
         (pa.trace(tiny.model("gpt2"), OTHER, 3), {"positions": True}, "differ in length"),
     ):

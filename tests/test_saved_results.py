@@ -32,6 +32,7 @@ MAKE = {
     "ranking": lambda: pa.rank(run(), top=3, positions=True, check=True),
     "sum": lambda: pa.evaluate(run(), by="order"),
     "comparison": lambda: pa.compare(run(), pa.trace("induction", "A B A", "B", "C", "D B A"), top=2),
+    "matching": lambda: pa.compare(pa.explain(run()), pa.explain(run(), groups=1)),
     "decoded": lambda: pa.decode(run(), "tok 0.0:v 1.0:k", top=2),
     "patch": lambda: pa.patch(run(), "through 0.0"),
     "sweep": lambda: pa.patch(run(), "through {}", each="head"),

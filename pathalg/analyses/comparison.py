@@ -1,4 +1,4 @@
-"""Two runs' largest paths, each valued in both."""
+"""`compare`: two runs' largest paths, each valued in both, or where that has no meaning, their groups."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from torch import Tensor
 
+from pathalg.analyses.explanation.account import explain
+from pathalg.analyses.explanation.matching import GroupComparison, side_by_side
+from pathalg.analyses.explanation.result import Explanation
 from pathalg.analyses.ranking import rank
 from pathalg.analyses.result import Result
 from pathalg.engine.batch import Batch
@@ -109,20 +112,23 @@ class Comparison(Result):
 
 @plain_torch()
 def compare(
-    first: Run,
-    second: Run,
+    first: Run | Explanation,
+    second: Run | Explanation,
     paths: Paths | None = None,
     top: int = 20,
     *,
     positions: bool | str = False,
     prove: bool = False,
     split: Splits | None = None,
-) -> Comparison:
+) -> Comparison | GroupComparison:
     """Rank the paths of two runs, and value each listed path in both.
 
+    Models of different shapes share no paths. Each is then explained, and their groups are matched by place, port and
+    sign. So are those of two explanations.
+
     Args:
-        first: A run.
-        second: Another run, under the same rule, of the same model or one of the same shape.
+        first: A run, or an explanation.
+        second: Another. To compare paths, it must be a run under the same rule, of a model of the same shape.
         paths: The set: a pattern such as "through 9.9", a path, a `PathSet`, a route, or a list of these. The default
             is all paths.
         top: How many paths to take from each run.
@@ -132,7 +138,7 @@ def compare(
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
 
     Returns:
-        A `Comparison`, whose `paths` each have a `first` and a `second` value.
+        A `Comparison`, whose `paths` each have a `first` and a `second` value, or a `GroupComparison`.
 
     Example:
         >>> ship = pa.trace("two-layer", "a green ship, a green", " ship", baseline="a small ship, a green")
@@ -140,9 +146,21 @@ def compare(
         >>> [round(total, 1) for total in pa.compare(ship, house, top=3).totals]
         [2.2, 0.6]
     """
-    runs = checked_run(first), checked_run(second)
-    if first.graph.shape != second.graph.shape:
-        raise PathalgError(f"{first.model.name} and {second.model.name} differ in shape: compare models of one shape")
+    given = [one if isinstance(one, Explanation) else checked_run(one) for one in (first, second)]
+    if isinstance(first, Run) and isinstance(second, Run) and first.graph.shape == second.graph.shape:
+        return _by_paths(first, second, paths, top, positions, prove, split)
+    if paths not in (None, EVERYTHING) or positions or prove:
+        raise PathalgError(
+            "explanations, and models that differ in shape, are compared by their groups and not by paths: "
+            "leave out the pattern, --positions and --prove"
+        )
+    return side_by_side(*(one if isinstance(one, Explanation) else explain(one, split=split) for one in given))
+
+
+def _by_paths(
+    first: Run, second: Run, paths: Paths | None, top: int, positions: bool | str, prove: bool, split: Splits | None
+) -> Comparison:
+    runs = first, second
     if first.graph.rule != second.graph.rule:
         raise PathalgError(f"the runs have the rules {first.graph.rule} and {second.graph.rule}: trace both under one")
     sets = [run.select(paths, split) for run in runs]

@@ -15,6 +15,7 @@ KINDS = {
     "ranking": ("ranking", "Ranking"),
     "sum": ("sums", "Sum"),
     "comparison": ("comparison", "Comparison"),
+    "matching": ("explanation.matching", "GroupComparison"),
     "decoded": ("decoding", "Decoded"),
     "patch": ("patching.results", "Patch"),
     "sweep": ("patching.results", "Sweep"),

@@ -125,7 +125,7 @@ ALTERNATIVES = (
 
 @dataclass
 class Second:
-    with_model: Annotated[str | None, option("MODEL", "The second run's model, of the same shape.")] = None
+    with_model: Annotated[str | None, option("MODEL", "The second run's model.")] = None
     with_revision: Annotated[str | None, option("REV", "The second run's hub branch, tag or commit.")] = None
     with_prompt: Annotated[str | None, option("TEXT", "The second run's prompt.")] = None
     with_baseline: Annotated[list[str] | None, option("TEXT", "The second run's baseline.")] = None
@@ -150,6 +150,7 @@ def compare(
     """Rank the paths of two prompts or models, and value each in both.
 
     The second run is the same as the first, except for what the --with options change.
+    Models of different shapes are each explained, and their groups are matched by place, port and sign.
     """
     output.prepare("comparison")
     changes = {name.removeprefix("with_"): value for name, value in vars(second).items() if value}

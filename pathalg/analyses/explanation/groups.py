@@ -8,7 +8,8 @@ from string import ascii_uppercase
 from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import Run
 from pathalg.errors import PathalgError, brief
-from pathalg.model.nodes import Step, node_of, word
+from pathalg.model.kinds import MLP, Kind
+from pathalg.model.nodes import Item, Node, Step, node_of, word
 from pathalg.paths.names import group_word
 from pathalg.paths.notation import Word, parse_word
 from pathalg.paths.positions import Resolution, label_order
@@ -16,6 +17,7 @@ from pathalg.paths.positions import Resolution, label_order
 MAX_GROUPS = 10
 LEAST_SHARE = 0.04  # of the effect, for a node to join a group
 MAX_MEMBERS = 16
+EXPERTS_INPUT, ROUTER = "x", "r"  # a mixture's ports
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,17 @@ def _job(node: NodeValue) -> Hashable:
     if component.is_numbered_part:
         return place, node.value > 0, component.kind
     return place, component.whole.kind.letter, node.item.port
+
+
+def like_kind(node: Node) -> Kind:
+    """A mixture of experts does an MLP's job, and so does what is left of an MLP beside its numbered parts."""
+    kind = (node if node.is_numbered_part else node.whole).kind
+    return MLP if kind.letter == MLP.letter and kind.role == MLP.role else kind
+
+
+def side_port(item: Item) -> str:
+    """The port that tells a step's job apart. The experts' input is a mixture's main one, and does not."""
+    return item.port if isinstance(item, Step) and item.port != EXPERTS_INPUT else ""
 
 
 def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:

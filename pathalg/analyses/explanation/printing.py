@@ -120,7 +120,7 @@ def _group_rows(explanation: Explanation, looks: int, members: int, both_patches
         if both_patches:
             figures |= {"lost": -group.patch_effect, "restored": group.restore_effect}
         first = {"group": group.name} | {title: _sized(explanation, value) for title, value in figures.items()}
-        listed = _few(group.members, members)
+        listed = few(group.members, members)
         rows.append(first | {"what it is": f"{group.description}: {listed}" if listed else group.description})
         rows += [dict.fromkeys(first) | {"what it is": f"- {line}"} for line in what_it_does(group, looks)]
     return rows
@@ -128,7 +128,7 @@ def _group_rows(explanation: Explanation, looks: int, members: int, both_patches
 
 def _route_rows(explanation: Explanation) -> list[Record]:
     def row(name: str, value: float, i: int | None = None, route: Route | None = None) -> Record:
-        error = route and route.standard_error
+        error = route.standard_error if route else None
         return {
             "#": i,
             "share": None if explanation.verdict == NEAR_ZERO else _sized(explanation, value),
@@ -179,7 +179,7 @@ def _outside_lines(explanation: Explanation) -> list[str]:
     return lines
 
 
-def _few(names: list[str], most: int = MEMBERS_SHOWN) -> str:
+def few(names: list[str], most: int = MEMBERS_SHOWN) -> str:
     more = len(names) - most
     return " ".join(names) if more <= 1 else " ".join(names[:most]) + unbroken(f" and {more:,} more")
 
@@ -189,7 +189,7 @@ def _look_line(look: Record, group: Group) -> str:
         unbroken(f"{at['position']}:{quoted(at['token'])}{' (itself)' * at['itself']} {at['weight']:.0%}")
         for at in (look["prompt"], look["baseline"])
     )
-    who = "all" if look["heads"] == group.members and len(look["heads"]) > 1 else _few(look["heads"])
+    who = "all" if look["heads"] == group.members and len(look["heads"]) > 1 else few(look["heads"])
     role = f" ({look['role']})" if look["role"] else ""
     verb = "attend" if len(look["heads"]) > 1 else "attends"
     moves_about = len(group.tokens) > 1 or len({other["from"] for other in group.looks}) > 1

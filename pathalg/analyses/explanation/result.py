@@ -44,6 +44,8 @@ class Group:
         patch_effect: The effect, in the real model, of giving those paths the baseline's input.
         restore_effect: The effect of giving them the prompt's input in the baseline's run.
         patched: The mean of the two, with the sign of a value: (restore − patch) / 2.
+        kind: What its largest member is: "heads", "MLPs", "mixers" and so on. A mixture of experts counts as an MLP.
+        port: The input that it is mostly entered by, such as "q" or a router's "r". None for an MLP's main input.
         position: The class of positions that it works at, or None if it has no main one.
         tokens: The first row's tokens that it works at.
         attends: For heads, the `prompt` and `baseline` of the first of `looks`.
@@ -74,6 +76,8 @@ class Group:
     patch_effect: float
     restore_effect: float
     patched: float
+    kind: str
+    port: str | None
     position: int | str | None
     tokens: list[str]
     attends: dict[str, Record] | None

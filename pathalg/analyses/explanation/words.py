@@ -8,14 +8,14 @@ from typing import TypeVar
 from torch import Tensor
 
 from pathalg.analyses.attention import row_patterns
-from pathalg.analyses.explanation.groups import NodeGroup
+from pathalg.analyses.explanation.groups import NodeGroup, like_kind, side_port
 from pathalg.analyses.explanation.looks import Gaze, mean_weight
 from pathalg.analyses.explanation.result import Group
 from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import LOOKS, quick_roles
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import Run
-from pathalg.model.nodes import Node, Step, node_of
+from pathalg.model.nodes import Node, node_of
 from pathalg.text import quoted, token_labels, unbroken
 from pathalg.types import Record
 
@@ -25,7 +25,7 @@ MAIN_SHARE = 0.6  # of what passes a group, for one port or class of positions t
 MOST_SLOTS, LEAST_SLOT = 3, 0.25  # tokens named as a group's place, and the least size of one beside the largest
 PLAUSIBLE = 10  # each run's likeliest tokens, among which a group is said to raise or lower some
 TOKENS, LEAST_CHANGE = 3, 0.4  # how many of those are listed, and the least change beside the largest
-PORTS = {"q": "queries", "k": "keys", "v": "values"}
+PORTS = {"q": "queries", "k": "keys", "v": "values", "g": "output gates", "r": "routers"}
 RUNS = ("prompt", "baseline")
 
 
@@ -53,7 +53,7 @@ class Describer:
         effect, or is None if there is no effect to add to."""
         found, slots = self.groups[j], self.slots(j)
         members = list(_sizes(found.nodes, lambda node: node_of(node.item)))
-        port = _main(_sizes(found.nodes, lambda node: node.item.port if isinstance(node.item, Step) else ""))
+        port = _main(_sizes(found.nodes, lambda node: side_port(node.item)))
         position = _main(_sizes(found.nodes, lambda node: node.position))
 
         description = kind_of(members) + self._place(sorted(slots))
@@ -78,6 +78,8 @@ class Describer:
             patch_effect=patches[0],
             restore_effect=patches[1],
             patched=(patches[1] - patches[0]) / 2,
+            kind=like_kind(members[0]).plural if members else "",
+            port=port or None,
             position=position,
             tokens=[self.run.question.tokens[slot] for slot in sorted(slots)],
             attends={run: looks[0][run] for run in RUNS} if looks else None,
