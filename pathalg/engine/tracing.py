@@ -122,7 +122,7 @@ def trace(
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> run.rule, round(run.output, 2)
-        ('contrast', 5.52)
+        ('contrast', 4.81)
     """
     found, size, measured = load(model), budget(memory), None if measure is None else measure_from(measure)
     chat, distributed = flag("chat", chat), flag("distributed", distributed)

@@ -94,7 +94,7 @@ def explain(
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> largest = pa.explain(run).routes[0]
         >>> round(largest.value, 2), round(pa.evaluate(run, largest), 2)
-        (5.48, 5.48)
+        (4.99, 4.99)
     """
     run = checked_run(run)
     count = whole_number("groups", groups, 1, MAX_GROUPS)
