@@ -32,7 +32,7 @@ def pairs(count, seed):
     return rows
 
 
-def main(model, searched, tested):
+def main(model, searched, tested, random_sets=10):
     run = pa.trace(model, data=pairs(searched, seed=0))
     held_out = pa.trace(model, data=pairs(tested, seed=1))
 
@@ -49,6 +49,11 @@ def main(model, searched, tested):
     for group, heads in PUBLISHED.items():
         missing = [head for head in heads.split(",") if head not in found]
         print(f"{group}: missing {' '.join(missing) or 'none'}")
+
+    # The published heads themselves, on the held-out pairs.
+    verification = pa.verify(held_out, PUBLISHED, random=random_sets)
+    pa.render(verification, "ioi-verified.png")
+    print(verification)
 
 
 if __name__ == "__main__":

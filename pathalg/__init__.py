@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from pathalg.analyses.scores import scores as scores
     from pathalg.analyses.sums import evaluate as evaluate
     from pathalg.analyses.trigrams import trigrams as trigrams
+    from pathalg.analyses.verification.verify import verify as verify
     from pathalg.analyses.weights import matrix as matrix
     from pathalg.engine.run import Run as Run
     from pathalg.engine.tracing import trace as trace
@@ -61,6 +62,7 @@ _HOMES = {
     "Ranking": "analyses.ranking",
     "evaluate": "analyses.sums",
     "patch": "analyses.patching.patch",
+    "verify": "analyses.verification.verify",
     "decode": "analyses.decoding",
     "compare": "analyses.comparison",
     "edges": "analyses.circuits.edges",

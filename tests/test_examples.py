@@ -22,13 +22,14 @@ def example(tmp_path, monkeypatch, capsys):
 
 
 def test_the_indirect_object_circuit_is_that_of_wang_et_al(example):
-    printed = example("ioi.py", 4, 2)
+    printed = example("ioi.py", 4, 2, 1)
     paths = re.findall(r"(\S+) ± \S+  patched (\S+)  (.*)", printed)
     assert paths[0][2] == "tok m0 5.5:q 8.6:v 9.9:q"
     assert [float(value) * float(effect) < 0 for value, effect, _ in paths] == [True] * 5
     for group in ("name mover", "negative mover", "S-inhibition", "induction", "duplicate token"):
         assert f"{group}: missing none" in printed
     assert float(re.search(r"faithfulness (\S+)", printed)[1]) == pytest.approx(1, abs=0.25)
+    assert float(re.search(r"faithfulness +the claim +(\S+)%", printed)[1]) == pytest.approx(87, abs=20)
 
 
 def test_the_greater_than_circuit_is_that_of_hanna_et_al(example):

@@ -36,6 +36,7 @@ MAKE = {
     "decoded": lambda: pa.decode(run(), "tok 0.0:v 1.0:k", top=2),
     "patch": lambda: pa.patch(run(), "through 0.0"),
     "sweep": lambda: pa.patch(run(), "through {}", each="head"),
+    "verification": lambda: pa.verify(run(), "0.0,1.0", random=2),
     "circuit": lambda: pa.circuit(run(), edges=4),
     "faithfulness": lambda: pa.circuit(run()).curve(),
     "neuron": lambda: pa.neuron(tiny.model("gpt2"), "m0.1", [5, 9, 3], top=2),

@@ -19,6 +19,7 @@ KINDS = {
     "decoded": ("decoding", "Decoded"),
     "patch": ("patching.results", "Patch"),
     "sweep": ("patching.results", "Sweep"),
+    "verification": ("verification.result", "Verification"),
     "circuit": ("circuits.summary", "CircuitSummary"),
     "faithfulness": ("circuits.faithfulness", "Faithfulness"),
     "neuron": ("neuron", "Neuron"),

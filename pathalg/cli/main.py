@@ -28,7 +28,7 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         *(accounts.explain, accounts.cues, paths.report, accounts.nodes, paths.rank, paths.total, accounts.compare)
     ],
     "Read what a part does": [accounts.decode, accounts.neuron, paper.attention, paper.heads],
-    "Test a claim": [paths.patch, paths.circuit],
+    "Test a claim": [paths.verify, paths.patch, paths.circuit],
     "Write out and draw a model": [paths.expand, paths.render],
     "Repeat the analyses of Elhage et al. 2021": [
         *(paper.matrix, paper.bigrams, paper.trigrams, paper.composition, paper.scores, paper.orders)

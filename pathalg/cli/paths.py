@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+from typer import Argument
+
 import pathalg as pa
 from pathalg import files
 from pathalg.analyses.result import SCHEMA, dumps
@@ -29,6 +31,7 @@ from pathalg.cli.options import (
     Top,
     WeightOptions,
     option,
+    parse_groups,
     switch,
 )
 from pathalg.errors import PathalgError
@@ -148,6 +151,35 @@ def patch(
     output.show(
         pa.patch(run, pattern, each=each, **settings) if each is not None else pa.patch(run, pattern, **settings)
     )
+
+
+def verify(
+    source: Featured,
+    claim: Annotated[
+        str | None,
+        Argument(help="Heads, as in 9.6,9.9; a pattern; or a .json file of groups, an explanation or a circuit."),
+    ] = None,
+    *,
+    question: QuestionOptions,
+    name: Annotated[
+        list[str] | None, option("GROUP=HEADS", "Give the claim as named groups, as in 'name mover=9.6,9.9'.")
+    ] = None,
+    random: Annotated[int, option("N", "How many random sets to compare it with. Default: 10.")] = 10,
+    latex: Annotated[bool, switch("--latex", "Print the table as LaTeX.")] = False,
+    output: Output,
+) -> None:
+    """Test whether some heads or paths are enough for an effect, and are needed.
+
+    A list of heads means the paths that use no other head. Test on rows that the claim was not found on.
+    """
+    output.prepare("verification")
+    if (claim is None) == (not name):
+        raise PathalgError("give one claim: heads such as 9.6,9.9, a pattern or a file, or else groups with --name")
+    if latex and output.json:
+        raise PathalgError("--latex and --json are two ways to print: leave one out")
+    groups = parse_groups(name)
+    result = pa.verify(question.trace(source.load()), groups if claim is None else claim, random=random)
+    output.show(result, text=result.latex() if latex else None)
 
 
 def circuit(

@@ -10,7 +10,7 @@ from sympy import MatrixExpr
 from pathalg.arguments import whole_number
 from pathalg.model.graph import Graph
 from pathalg.model.kinds import Kind
-from pathalg.model.nodes import Path, node_of
+from pathalg.model.nodes import Path
 from pathalg.paths.selection import MAX_TERMS, PathSet
 from pathalg.symbolic.factored import equations, factored
 from pathalg.symbolic.printers import LATEX, TEXT, aligned, latex_rows, text_lines
@@ -114,7 +114,8 @@ class Expansion:
         if graph.rule.mlps_are_steps:
             parts.append(", ".join(["E embeds", *_crossings(graph), "and U unembeds."]))
         if graph.split:
-            nodes = (node_of(item) for stage in graph.stages for item in (*stage.sources, *stage.steps))
+            nodes = [step.node for stage in graph.stages for step in stage.steps]
+            nodes += [source for stage in graph.stages for source in stage.sources]
             nouns = dict.fromkeys(_one(node.kind.noun) for node in nodes if node.is_part)
             parts.append(
                 f"In a superscript, what follows the dot is {' or '.join(['a head', *nouns])}, and a range is a sum."
