@@ -19,7 +19,7 @@ import pathalg as pa
 from pathalg.analyses.circuits.edges import refined, score_edges
 from pathalg.analyses.circuits.faithfulness import faithfulness_curve
 from pathalg.engine.readout import Readout
-from pathalg.layers.transformer import embed, stages
+from pathalg.layers.transformer import embed
 
 PAIRS, SEEDS, STEPS = 12, 3, 5
 
@@ -55,13 +55,14 @@ TASKS = {"indirect objects": ioi, "greater-than": greater_than, "gendered pronou
 def split_forward(network, x, slots):
     """The last stream, each sender's output, and each reader's own copy of its input."""
     outputs, inputs = [x[None]], []
-    for (component,) in stages(network):
+    for ((shape, sublayer),) in network.stages():
+        component = sublayer.build(shape, slots)
         inputs.append(x.expand(len(component.members), len(component.ports), *x.shape))
         read = {
             p: component.read_each(own, p, slots) for p, own in zip(component.ports, inputs[-1].unbind(1), strict=True)
         }
         z = component.combine(read, slots, {port: each[0, :, :0].detach() for port, each in read.items()})
-        outputs.append(component.write_each(z)[:, 0])
+        outputs.append(component.branch_each(z)[:, 0])
         x = x + outputs[-1].sum(0)
     inputs.append(x[None, None])
     return inputs[-1][0], outputs, inputs

@@ -45,7 +45,7 @@ def dense(expr, matrices, sizes):
 
 def run_matrices(model, run):
     """A run's matrices by name. Under `frozen` they come from transformers' own weights and patterns."""
-    hf, trace, n = tiny.oracle("gpt2"), next(run.executor.batches(whole=True)), len(IDS)
+    hf, trace, n = tiny.oracle("gpt2"), next(run.executor.batches(all_slots=True)), len(IDS)
     final_norm = NormMap.at(trace.network.norm, trace.last, trace.graph.rule)
     centre, eye = torch.eye(24).double() - 1 / 24, torch.eye(n).double()
     W_U = hf.lm_head.weight.double() * hf.transformer.ln_f.weight.double() @ centre

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import matmul
 from typing import TYPE_CHECKING, Annotated, ClassVar
@@ -169,7 +169,7 @@ def _attend(
                     sizes[head] = cache.tensors["v"][..., head.index, :].norm(dim=-1)
 
     needed = max((head.layer + 1 for head in heads), default=0)
-    forward(replace(weights.network, layers=weights.network.layers[:needed]), embedded, keep)
+    forward(weights.network, embedded, keep, needed)
     return patterns, sizes
 
 

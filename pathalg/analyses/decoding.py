@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -14,7 +14,6 @@ from pathalg.analyses.result import RunResult
 from pathalg.arguments import whole_number
 from pathalg.engine.batch import Batch
 from pathalg.engine.executor import sweep_vectors
-from pathalg.engine.follow import follow
 from pathalg.engine.readout import as_logits, cap_slope
 from pathalg.engine.run import Run, checked_run
 from pathalg.engine.sweeps import Vectors, sweep_forward
@@ -27,7 +26,7 @@ from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
 from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, word
 from pathalg.paths.notation import Where
-from pathalg.paths.positions import UNRESOLVED, Template, held
+from pathalg.paths.positions import Template, held
 from pathalg.paths.selection import Paths, PathSet
 from pathalg.records import Holds
 from pathalg.rendering import charts
@@ -148,7 +147,7 @@ def decode(run: Run, paths: Paths | None = None, top: int = 10) -> Decoded:
                 logits += bias * accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
         if path is None:
             return logits.sum(0)[None]
-        carried, where = _along(batch, chosen.graph, path, places, run.executor.memory)
+        carried, where = _along(batch, chosen.graph, path, places)
         slots.extend([] if slots else where)
         return torch.cat([logits[None], read(carried)]).sum(1)
 
@@ -199,7 +198,9 @@ def _shared_answers(run: Run) -> list[int]:
 def _output_bias(batch: Batch) -> Tensor:
     """[d_vocab]"""
     network = batch.network
-    return affine(network.unembed, normalise(network.norm, torch.zeros_like(batch.last[0, 0, :1])))[0]
+    return affine(network.unembed, normalise(network.norm, torch.zeros_like(batch.last[0, 0, :1, : network.d_model])))[
+        0
+    ]
 
 
 def _single_path(paths: PathSet) -> tuple[Path, list[Where | None]] | None:
@@ -216,22 +217,25 @@ def _single_path(paths: PathSet) -> tuple[Path, list[Where | None]] | None:
     return None if path.source in PAST_THE_STREAM or len(places) != len(path.nodes) else (path, places)
 
 
-def _along(batch: Batch, graph: Graph, path: Path, places: list[Where | None], memory: int) -> tuple[Tensor, list[int]]:
+def _along(batch: Batch, graph: Graph, path: Path, places: list[Where | None]) -> tuple[Tensor, list[int]]:
     """What the path carries after each word, [word, row, d_model], at the position from which most of its value
     goes on. With it come those positions in the batch's first row."""
     masks, (examples, _) = [_mask(batch, where) for where in places], batch.first_predictions()
-    (source,) = follow(batch, graph, batch.labels(UNRESOLVED), [replace(path, steps=(), positions=None)], memory)
-    steps, written = [_maps(batch, graph, step) for step in path.steps], [source * masks[0]]
-    for (forward, _), mask in zip(steps, masks[1:], strict=True):
-        written.append(forward(written[-1]) * mask)
-    covectors = [batch.covector[None] * masks[-1]]
-    for (_, back), mask in zip(reversed(steps), reversed(masks[:-1]), strict=True):
-        covectors.insert(0, back(covectors[0]) * mask)
+    stages, steps = [graph.stage_of[node.whole] for node in path.nodes], [_maps(batch, graph, s) for s in path.steps]
+    for sources in batch.stages(graph)[stages[0]].sources:
+        if (unit := sources.members.unit_of(path.source)) is not None:
+            written = [sources.each(batch.row.new_tensor([unit])) * masks[0]]
+    for i, (forward, _) in enumerate(steps):
+        written.append(forward(batch.carried(graph, written[-1], stages[i], stages[i + 1])) * masks[i + 1])
+    covectors = [batch.carried_back(graph, batch.covector[None], stages[-1]) * masks[-1]]
+    for i, (_, back) in reversed(list(enumerate(steps))):
+        covectors.insert(0, batch.carried_back(graph, back(covectors[0]), stages[i], stages[i + 1]) * masks[i])
     carried = torch.cat(written)
     shares = torch.linalg.vecdot(torch.cat(covectors), carried).abs()
     shares = torch.where(shares.any(-1, keepdim=True), shares, carried.norm(dim=-1))  # if it has no value at all
     strongest = shares[:, examples].argmax(-1)  # [word, row]
     words = torch.arange(len(carried), device=examples.device)[:, None]
+    carried = torch.cat([batch.carried(graph, x, n) for x, n in zip(written, stages, strict=True)])
     return carried[words, examples, strongest], (strongest[:, 0] - batch.shifts[0]).clamp(min=0).tolist()
 
 

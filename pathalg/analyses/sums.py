@@ -203,8 +203,13 @@ class _LastSteps(Vectors):
     def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         if n in self.chain:
             (index,) = (index for owner, index in self.transitions.tables[n].blocks if owner is block)
-            mine, gz = z[states == self.chain[n]].sum((0, 1)), block.write_back(self.transitions.batch.covector[None])
+            mine, gz = z[states == self.chain[n]].sum((0, 1)), block.write_back(_by_skips(self.transitions, n))
             self.keep(block.members, "", (mine * gz[0]).sum(-1), (index[:, self.chain[n]] != DEAD).any(0).any(0))
+
+
+def _by_skips(transitions: Transitions, n: int) -> Tensor:
+    """What the measure reads from the stream after stage n, by no further step."""
+    return transitions.batch.carried_back(transitions.lattice.graph, transitions.batch.covector[None], n)
 
 
 def _by_last(run: Run, binding: Binding) -> Grouped:
@@ -220,7 +225,9 @@ def _by_last(run: Run, binding: Binding) -> Grouped:
         streams = sweep_forward(transitions, _LastSteps(transitions, chain, keep))
         for n, state in chain.items():
             for sources, accepted in transitions.tables[n].sources:
-                keep(sources.members, None, sources.read(batch.covector[None])[0] * accepted[state], accepted[state])
+                keep(
+                    sources.members, None, sources.read(_by_skips(transitions, n))[0] * accepted[state], accepted[state]
+                )
         return measured(transitions, streams)[:, 0]
 
     totals = run.executor.by_row(work, sweep_vectors(lattice.graph, lattice.width))

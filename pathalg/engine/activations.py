@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pathalg.errors import PathalgError
 from pathalg.layers.contract import Cache
 from pathalg.layers.dictionary import Features
 from pathalg.layers.encoder import encode
@@ -12,6 +13,7 @@ from pathalg.layers.mlp import Mlp
 from pathalg.layers.transformer import embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.model.examples import Tokens
+from pathalg.model.kinds import NEURON
 
 KEPT = ("pattern", "z", "activations", "branch")
 
@@ -21,46 +23,54 @@ class Activations:
     """Of sequences of one length. Each tensor has the batch first."""
 
     weights: Weights
-    attention: list[Cache]  # by layer
-    mlps: list[Cache]
+    caches: dict[tuple[str, int], Cache]  # by the key of a layer's kind, and its number
+    streams: dict[int, Tensor]  # as they enter each layer
     last: Tensor
 
     @staticmethod
     def of(weights: Weights, sequences: list[Tokens], n_layers: int | None = None) -> "Activations":
         """With `n_layers`, the pass stops there."""
-        network = replace(weights.network, layers=weights.network.layers[:n_layers])
-        attention: list[Cache] = []
-        mlps: list[Cache] = []
+        kept: dict[tuple[str, int], Cache] = {}
+        streams: dict[int, Tensor] = {}
 
         def keep(caches: list[Cache]) -> None:
             for cache in caches:
-                kept = replace(cache, tensors={name: cache.tensors[name] for name in KEPT if name in cache.tensors})
-                (attention if "pattern" in cache.tensors else mlps).append(kept)
+                tensors = {name: cache.tensors[name] for name in KEPT if name in cache.tensors}
+                kept[cache.layer.shape.kind.key, cache.layer.layer] = replace(cache, tensors=tensors, record=None)
+                streams.setdefault(cache.layer.layer, cache.x)
 
-        return Activations(
-            weights, attention, mlps, forward(network, embed(weights, [sequences], [0] * len(sequences)), keep)
-        )
+        embedded = embed(weights, [sequences], [0] * len(sequences))
+        return Activations(weights, kept, streams, forward(weights.network, embedded, keep, n_layers))
 
     def pattern(self, layer: int) -> Tensor:
         """[batch, head, query, key]"""
-        return self.attention[layer].tensors["pattern"][0]
+        return self._cache("head", layer).tensors["pattern"][0]
 
     def head_outputs(self, layer: int) -> Tensor:
         """[batch, head, pos, d_model]: z W_O, without the layer's bias or any norm on its branch."""
-        z = self.attention[layer].tensors["z"][0]
-        W_O = self.weights.network.layers[layer].attention.o.weight.unflatten(1, z.shape[2:])
-        return torch.einsum("bthd,mhd->bhtm", z, W_O.to(z))
+        cache = self._cache("head", layer)
+        z = cache.tensors["z"]
+        written = cache.layer.branch_each(torch.cat([z, torch.zeros_like(z)]))
+        return (written[:, 0] - written[:, 1]).transpose(0, 1)[..., : self.weights.network.d_model]
 
     def stream(self, layer: int) -> Tensor:
         """[batch, pos, d_model], as it enters a layer, or after the last."""
-        return self.attention[layer].x if layer < len(self.attention) else self.last
+        return self.streams.get(layer, self.last)[..., : self.weights.network.d_model]
+
+    def _cache(self, key: str, layer: int) -> Cache:
+        if (key, layer) not in self.caches:
+            raise PathalgError(f"layer {layer} has no {'heads' if key == 'head' else 'MLP'}: choose another layer")
+        return self.caches[key, layer]
 
     def units(self, kind: str, layer: int) -> Tensor:
         """[batch, pos, unit]: the activations of an MLP's neurons ("m") or of a dictionary's features ("f")."""
         if kind == "m":
-            return self.mlps[layer].tensors["activations"]
+            cache = self._cache("m", layer)
+            if cache.layer.shape.part != NEURON:
+                raise PathalgError(f"m{layer} has no neurons of its own: --split m{layer} lists any parts that it has")
+            return cache.layer.activations(cache)
         (dictionary,) = (d for d in self.weights.dictionaries if d.layer == layer)
-        entering = self.attention[layer]
+        entering = self._cache("head", layer)
         on_stream = {
             "resid_pre": entering.x,
             "resid_mid": entering.x + entering.out,
@@ -68,7 +78,7 @@ class Activations:
         }
         if dictionary.site in on_stream:
             return encode(dictionary, on_stream[dictionary.site])
-        cache = self.mlps[layer]
+        cache = self._cache("m", layer)
         assert isinstance(cache.layer, Mlp)
         rebuilt = cache.tensors["branch"] if dictionary.before_out_norm else cache.out
         return encode(dictionary, Features(dictionary, cache.layer, flagged=False).encoded(cache.x, rebuilt))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pathalg.engine.measures import Measure
-from pathalg.engine.readout import Readout, padded_to
-from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, Sources
+from pathalg.engine.readout import Readout
+from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, LinearMap, Sources, padded_to
 from pathalg.layers.dictionary import split_mlp, split_stream
 from pathalg.layers.transformer import embed, forward
 from pathalg.layers.weights import Weights
@@ -31,6 +31,11 @@ class StageMaps:
     @property
     def blocks(self) -> list[LinearLayer]:
         return [block for part in self.parts for block in part.blocks]
+
+    @property
+    def carry(self) -> LinearMap | None:
+        """The map of the stage's skip, if that is not the identity. Such a stage has no blocks."""
+        return self.parts[0].carry if self.parts else None
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,9 @@ def first_slot(example: Example, graph: Graph) -> int:
 
 
 class Batch:
-    """Examples line up at their ends. The maps cover the tail in which some path can be, or with `whole`, all slots."""
+    """Examples line up at their ends. Unless `all_slots`, the maps cover only the tail in which a path can be."""
 
-    def __init__(self, weights: Weights, graph: Graph, rows: Sequence[Row], measure: Measure, whole: bool) -> None:
+    def __init__(self, weights: Weights, graph: Graph, rows: Sequence[Row], measure: Measure, all_slots: bool) -> None:
         self.weights, self.network, self.graph, self.rows, self.measure = weights, weights.network, graph, rows, measure
         examples = self.examples = [example for row in rows for example in row.examples]
         end = max(example.end for example in examples)
@@ -65,7 +70,7 @@ class Batch:
         runs = [[example.prompt for example in examples]]
         if graph.rule.uses_baseline:
             runs.append([example.baseline or example.prompt for example in examples])
-        embedded = embed(weights, runs, before, 0 if whole else min(firsts), graph.unequal)
+        embedded = embed(weights, runs, before, 0 if all_slots else min(firsts), graph.unequal)
         slots = self.slots = embedded.slots
         self.width = slots.width
         self.shifts = [pad - slots.start for pad in before]  # added to an example's slot, its place in the tail
@@ -89,7 +94,7 @@ class Batch:
 
     @property
     def stream_shape(self) -> tuple[int, int, int]:
-        return len(self.examples), self.width, self.network.d_model + self.slots.flagged
+        return len(self.examples), self.width, self.network.width + self.slots.flagged
 
     @cached_property
     def templates(self) -> list[Template]:
@@ -137,6 +142,19 @@ class Batch:
             self._stages[graph.split] = [*stages, StageMaps(last, [])]
         return self._stages[graph.split]
 
+    def carried(self, graph: Graph, x: Tensor, after: int, to: int | None = None) -> Tensor:
+        """Vectors [n, batch, pos, d_model] from the stream after one stage, as the skips bring them to a later one,
+        or by default to the end."""
+        for stage in self.stages(graph)[after + 1 : to]:
+            x = x if stage.carry is None or not len(x) else stage.carry(x)
+        return x
+
+    def carried_back(self, graph: Graph, g: Tensor, after: int, to: int | None = None) -> Tensor:
+        """The transpose of `carried`."""
+        for stage in reversed(self.stages(graph)[after + 1 : to]):
+            g = g if stage.carry is None else stage.carry.back(g)
+        return g
+
     def with_flag(self, streams: Tensor) -> Tensor:
         """Both runs' streams [run, batch, pos, d_model], with the position flag if this run has one."""
         if streams.shape[-1] == self.stream_shape[-1]:
@@ -182,7 +200,7 @@ class Batch:
         assert isinstance(part.component, Layer)
         for dictionary in self.weights.dictionaries:
             wanted = ("f", dictionary.layer) in split and not dictionary.site.startswith("resid")
-            if wanted and part.component.members[0] == Node(MLP, dictionary.layer):
+            if wanted and part.component.shape.nodes == (Node(MLP, dictionary.layer),):
                 if dictionary.layer not in self._dictionaries:
                     self._dictionaries[dictionary.layer] = split_mlp(dictionary, part)
                 return self._dictionaries[dictionary.layer]

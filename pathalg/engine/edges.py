@@ -33,8 +33,8 @@ class EdgeTable:
         self.node = torch.tensor(nodes)  # each reader's own number as a sender
         stages = torch.tensor([*graph.stage_of.values(), len(graph.stages)])
         self.exists = stages[:-1, None] < stages[self.node]  # a sender reaches every reader of a later stage
-        # What a pass holds at each position: every sender's output, and one stage's inputs.
-        self.vectors = 2 * len(self.senders) + 4 * max(len(stage.steps) for stage in graph.stages)
+        # What a pass holds at each position: every sender's output, and every reader's input or covector.
+        self.vectors = 2 * len(self.senders) + len(self.readers) + 4 * max(len(stage.steps) for stage in graph.stages)
 
     def mask(self, automaton: EdgeAutomaton) -> Tensor:
         mask = torch.zeros_like(self.exists)
@@ -68,6 +68,9 @@ class EdgeTable:
         reader, units = int((self.node == first).nonzero()[0]), len(block.members)
         return slice(first, first + units), slice(reader, reader + units * len(block.ports))
 
+    def senders_before(self, stage: int) -> int:
+        return sum(n < stage for n in self.graph.stage_of.values())
+
     def sent(self, vectors: Mapping[Node, Tensor]) -> Tensor:
         """[sender, batch, pos, d_model], with the sources' vectors in their places."""
         outputs = vectors[TOK].new_zeros(len(self.senders), *vectors[TOK].shape)
@@ -82,10 +85,12 @@ def through_edges(
     joined: Tensor,
     outputs: Tensor,
     act: Callable[[int, int, Linearised, Tensor], Tensor],
+    carry: Callable[[int, Linearised, Tensor], Tensor],
     normed: Sequence[tuple[slice, Callable[[Tensor], Tensor]]] = (),
 ) -> Tensor:
     """What reaches the logits, where `joined` has each edge's weight and `outputs` the sources' vectors. `act` turns
     a stage's number, a component's number in it, the component and its inputs [port, unit, ...] into its outputs.
+    `carry` takes what is on its way to some readers past a stage whose skip is not the identity.
 
     `normed` lists the spans of senders whose sum goes through a function on its way to each reader.
     """
@@ -96,16 +101,22 @@ def through_edges(
     # Autograd copies the whole of a tensor for each write to a part of it, so under it the parts are kept apart.
     apart = list(outputs.split(1)) if joined.requires_grad else []
 
+    stages = batch.stages(batch.graph)
+    carries = [(table.senders_before(n), n) for n, stage in enumerate(stages) if stage.carry is not None]
+
     def received(readers: slice, count: int) -> Tensor:
         """From the first `count` senders."""
         sent = torch.cat(apart[:count]) if apart else outputs[:count]
-        total = torch.tensordot(direct[:count, readers].T, sent, 1)
-        for senders, norm in normed:
-            if senders.stop <= count and (apart or joined[senders, readers].any()):
-                total = total + norm(torch.tensordot(joined[senders, readers].T, sent[senders], 1))
+        total, first = sent.new_zeros(()), 0
+        for stop, n in [*(passed for passed in carries if passed[0] <= count), (count, 0)]:
+            total = total + torch.tensordot(direct[first:stop, readers].T, sent[first:stop], 1)
+            for senders, norm in normed:
+                if first < senders.stop <= stop and (apart or joined[senders, readers].any()):
+                    total = total + norm(torch.tensordot(joined[senders, readers].T, sent[senders], 1))
+            total, first = carry(n, stages[n].parts[0], total) if n else total, stop
         return total
 
-    for n, stage in enumerate(batch.stages(batch.graph)):
+    for n, stage in enumerate(stages):
         for i, part in enumerate(stage.parts):
             for block in part.blocks:
                 senders, readers = table.span(block)
@@ -128,7 +139,11 @@ def edge_set_values(batch: Batch, table: EdgeTable, mask: Tensor) -> Tensor:
         zs = [block.step_each(block.read(x), port, units) for port, x in zip(block.ports, inputs, strict=True)]
         return block.write_each(sum(zs[1:], zs[0]), units)
 
-    values = (through_edges(batch, table, mask, _source_outputs(batch, table), act) * batch.covector).sum((1, 2))
+    def carry(n: int, _: Linearised, x: Tensor) -> Tensor:
+        return batch.carried(batch.graph, x, n - 1, n + 1)
+
+    last = through_edges(batch, table, mask, _source_outputs(batch, table), act, carry)
+    values = (last * batch.covector).sum((1, 2))
     for constant in _past_the_stream(batch):
         values += constant.vector.sum((1, 2)) * bool(mask[table.sender_of[constant.members[0].whole], -1])
     return batch.by_row(values)
@@ -145,27 +160,33 @@ def edge_scores(batch: Batch, table: EdgeTable, everything: Binding) -> tuple[Te
         outputs[table.span(block)[0]] = block.write_each(z.movedim(2, 0), _all_units(block, batch))
 
     if batch.graph.rule.uses_baseline:  # all the paths into a unit add up to the change that was recorded there
-        for part in (part for stage in stages for part in stage.parts):
+        for part in (part for stage in stages for part in stage.parts if part.blocks):
             keep(part.blocks[0], part.z[0] - part.z[1])
     else:
         sweep_forward(Transitions(everything, batch), _Written(keep))
 
-    flat, g = outputs.flatten(1), batch.covector[None]
-    scores, totals = flat.new_zeros(table.exists.shape), flat.new_zeros(len(batch.examples))
-    scores[:, -1] = flat @ g.flatten()
-    for constant in _past_the_stream(batch):
-        scores[table.sender_of[constant.members[0].whole], -1] = constant.vector.sum()
+    g, totals = batch.covector[None], outputs.new_zeros(len(batch.examples))
+    covectors: dict[LinearLayer, Tensor] = {}  # of each block's readers
     for stage in reversed(stages):
-        above = g
+        above, g = g, g if stage.carry is None else stage.carry.back(g)
         for sources in stage.sources:
             totals += sources.read(above).sum((0, 2, 3))
         for block in stage.blocks:
-            gz = block.write_back(above)[0].movedim(2, 0)  # [unit, batch, pos, d]
-            units, (senders, readers) = _all_units(block, batch), table.span(block)
+            gz, units = block.write_back(above)[0].movedim(2, 0), _all_units(block, batch)  # [unit, batch, pos, d]
             by_port = torch.stack([block.step_back_each(gz, port, units) for port in block.ports], 1)
-            ports = block.read.back(by_port.flatten(0, 1))
-            scores[: senders.start, readers] = flat[: senders.start] @ ports.flatten(1).T
-            g = g + ports.sum(0)
+            covectors[block] = block.read.back(by_port.flatten(0, 1))
+            g = g + covectors[block].sum(0)
+
+    flat, scores = outputs.flatten(1), outputs.new_zeros(table.exists.shape)
+    for n, stage in enumerate(stages):
+        if stage.carry is not None:
+            outputs[: table.senders_before(n)] = stage.carry(outputs[: table.senders_before(n)])
+        for block in stage.blocks:
+            senders, readers = table.span(block)
+            scores[: senders.start, readers] = flat[: senders.start] @ covectors.pop(block).flatten(1).T
+    scores[:, -1] = flat @ batch.covector.flatten()
+    for constant in _past_the_stream(batch):
+        scores[table.sender_of[constant.members[0].whole], -1] = constant.vector.sum()
     return scores * table.exists.to(scores), batch.by_row(totals)
 
 

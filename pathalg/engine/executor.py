@@ -11,6 +11,7 @@ from pathalg.engine.batch import Batch, first_slot
 from pathalg.engine.measures import Measure
 from pathalg.engine.ranks import Ranks
 from pathalg.errors import PathalgError
+from pathalg.layers.network import Memory
 from pathalg.layers.weights import Weights
 from pathalg.memory import device_memory, gigabytes
 from pathalg.model.examples import Row
@@ -56,8 +57,8 @@ class _Size(NamedTuple):
 class Executor:
     """A quarter of the budget is for a batch's work, a quarter for keeping batches, and half for a search.
 
-    In every method, `vectors` is what the work holds at each position, and `whole` asks for maps of all slots rather
-    than of the tail alone. `by_row` and `mean` gather from all ranks, so all must call them together.
+    In every method, `vectors` is what the work holds at each position, and `all_slots` asks for maps of every slot, and
+    not of the tail alone. `by_row` and `mean` gather from all ranks, so all must call them together.
     """
 
     def __init__(
@@ -77,9 +78,9 @@ class Executor:
     def templates(self) -> frozenset[Template]:
         return frozenset(template(example) for row in self.rows for example in row.examples)
 
-    def by_row(self, work: Callable[[Batch], Tensor], vectors: int = 0, whole: bool = False) -> Tensor:
+    def by_row(self, work: Callable[[Batch], Tensor], vectors: int = 0, all_slots: bool = False) -> Tensor:
         """[row, ...] in float64, from every batch of every rank."""
-        return torch.cat(self.ranks.gather([work(batch).cpu().double() for batch in self.batches(vectors, whole)]))
+        return torch.cat(self.ranks.gather([work(batch).cpu().double() for batch in self.batches(vectors, all_slots)]))
 
     def mean(self, work: Callable[[Batch], Tensor], vectors: int = 0) -> Tensor:
         """The mean over rows, from each batch's sum."""
@@ -88,30 +89,30 @@ class Executor:
             mine = [sum(mine, work(batch).cpu().double())]
         return torch.stack(self.ranks.gather(mine)).sum(0) / len(self.rows)
 
-    def batches(self, vectors: int = 0, whole: bool = False) -> Iterator[Batch]:
-        for rows in track(self.shares(vectors, whole), "rows"):
-            yield self.batch(rows, whole)
+    def batches(self, vectors: int = 0, all_slots: bool = False) -> Iterator[Batch]:
+        for rows in track(self.shares(vectors, all_slots), "rows"):
+            yield self.batch(rows, all_slots)
 
-    def batch(self, rows: range, whole: bool = False) -> Batch:
-        if (rows, whole) in self._kept:
-            return self._kept[rows, whole]
-        batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, whole)
+    def batch(self, rows: range, all_slots: bool = False) -> Batch:
+        if (rows, all_slots) in self._kept:
+            return self._kept[rows, all_slots]
+        batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, all_slots)
         size = len(batch.examples) * self._bytes_kept(batch.slots.start + batch.width, batch.width)
         if not self._kept or self._kept_bytes + size <= self.memory // 4:
-            self._kept[rows, whole] = batch
+            self._kept[rows, all_slots] = batch
             self._kept_bytes += size
         return batch
 
-    def shares(self, vectors: int = 0, whole: bool = False) -> list[range]:
+    def shares(self, vectors: int = 0, all_slots: bool = False) -> list[range]:
         """This rank's rows, cut into batches."""
-        need = self.largest_row(vectors, whole)  # of any rank's rows, so that all ranks refuse together
+        need = self.largest_row(vectors, all_slots)  # of any rank's rows, so that all ranks refuse together
         place = "the machine" if self.weights.device.type == "cpu" else f"the device {self.weights.device}"
         if need > max(device_memory(self.weights.device), self.memory):
             raise PathalgError(
                 f"this needs about {gigabytes(need)} for one row, more than {place} "
                 "has: use a shorter prompt, or a pattern with fewer states"
             )
-        mine, sizes = self.ranks.share(len(self.rows)), self._sizes(whole)
+        mine, sizes = self.ranks.share(len(self.rows)), self._sizes(all_slots)
         vectors = max(vectors, USUAL_VECTORS * len(self.graph.stages))
         shares: list[range] = []
         first, total = mine.start, _Size()
@@ -123,18 +124,18 @@ class Executor:
                 first, total = i, sizes[i]
         return [*shares, range(first, mine.stop)] if mine else []
 
-    def largest_row(self, vectors: int, whole: bool = False) -> int:
+    def largest_row(self, vectors: int, all_slots: bool = False) -> int:
         """The bytes that one row can need for some work."""
-        return max(self._bytes_needed(size, vectors) for size in set(self._sizes(whole)))
+        return max(self._bytes_needed(size, vectors) for size in set(self._sizes(all_slots)))
 
-    def _sizes(self, whole: bool) -> list[_Size]:
-        if whole not in self._known_sizes:
-            self._known_sizes[whole] = [self._size(row, whole) for row in self.rows]
-        return self._known_sizes[whole]
+    def _sizes(self, all_slots: bool) -> list[_Size]:
+        if all_slots not in self._known_sizes:
+            self._known_sizes[all_slots] = [self._size(row, all_slots) for row in self.rows]
+        return self._known_sizes[all_slots]
 
-    def _size(self, row: Row, whole: bool) -> _Size:
+    def _size(self, row: Row, all_slots: bool) -> _Size:
         examples, end = row.examples, row.examples[0].end
-        start = 0 if whole else min(first_slot(example, self.graph) for example in examples)
+        start = 0 if all_slots else min(first_slot(example, self.graph) for example in examples)
         return _Size(
             examples=len(examples),
             predictions=sum(len(example.predictions) for example in examples),
@@ -144,7 +145,9 @@ class Executor:
         )
 
     def _fits(self, size: _Size, vectors: int) -> bool:
-        numbers_in_stream = size.examples * size.width * self.weights.network.d_model
+        numbers_in_stream = size.examples * size.width * self.weights.network.width
+        if self.weights.network.one_length and size.examples > 1:
+            return False
         if self.weights.device.type == "cpu" and numbers_in_stream > CPU_BATCH:
             return False
         return self._bytes_needed(size, vectors) <= self.memory // 4
@@ -157,19 +160,19 @@ class Executor:
 
     def _bytes_kept(self, length: int, width: int) -> int:
         """An estimate of what a batch keeps for one example of `length` slots, `width` of them in the tail."""
-        d_model, shape = self.weights.network.d_model, self.graph.shape
-        activations = (20 * d_model + 2 * max((layer.n_parts for layer in shape.layers), default=0)) * width
-        keys_and_values = 4 * d_model * length
-        patterns = 2 * shape.n_heads * width * length
-        outside_layers = 8 * d_model * length + self._n_features * width // 2
-        numbers = shape.n_layers * (activations + keys_and_values + patterns) + outside_layers
+        in_layers = sum(m.per_query * width + m.per_key * length + m.per_pair * width * length for m in self._memory)
+        numbers = in_layers + 8 * self.weights.network.width * length + self._n_features * width // 2
         return numbers * self.weights.dtype.itemsize
 
     def _bytes_of_work(self, length: int, width: int, vectors: int) -> int:
         """The same for what comes and goes: the work's vectors, and one layer's scores in the forward pass."""
-        at_each_position = vectors * self.weights.network.d_model + 4 * self._n_features
-        scores = 12 * self.graph.shape.n_heads * length**2
+        at_each_position = vectors * self.weights.network.width + 4 * self._n_features
+        scores = 6 * max((layer.per_pair for layer in self._memory), default=0) * length**2
         return (at_each_position * width + scores) * self.weights.dtype.itemsize
+
+    @cached_property
+    def _memory(self) -> list[Memory]:
+        return self.weights.network.memory()
 
     @cached_property
     def _n_features(self) -> int:

@@ -58,6 +58,9 @@ def _vectors(batch: Batch, graph: Graph, labels: Labels, prefixes: list[Prefix])
         return chosen, batch.row.new_tensor([unit for unit, _ in found]), masks
 
     for n, stage in enumerate(batch.stages(graph)[:-1]):
+        if stage.carry is not None:
+            begun = [i for m in range(n) for ending in by_stage[m].values() for i in ending]
+            vectors[begun] = batch.carried(graph, vectors[begun], n - 1, n + 1)
         for sources in stage.sources if None in by_stage[n] else ():
             chosen, units, masks = among(sources.members, by_stage[n][None])
             vectors[chosen] = sources.each(units) * masks

@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, through_edges
-from pathalg.engine.readout import padded_to
-from pathalg.engine.replacements import INSIDE, OUTSIDE, Recording
+from pathalg.engine.replacements import INSIDE, OUTSIDE, Recording, after_carry
 from pathalg.engine.transitions import Transitions, needed, route
-from pathalg.layers.contract import Component, Linearised
-from pathalg.layers.norm import normalise
+from pathalg.layers.contract import Component, Linearised, padded_to
 from pathalg.model.nodes import TOK
 from pathalg.paths.lattice import DEAD, State, sweep
 
@@ -47,6 +46,8 @@ def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
         if n == 0:
             for (_, inside), source in zip(transitions.tables[0].sources, runs.sources, strict=True):
                 new += torch.where(inside[mixed], source[INSIDE], source[OUTSIDE])
+        elif transitions.maps[n].carry is not None:
+            new = after_carry(transitions.maps[n].parts[0], new)
         else:
             steps = transitions.classes.new_tensor([[below.places[j] for j in states[i].steps] for i in mixed])
             steps = steps.view(len(mixed), -1, lattice.n_classes)
@@ -118,19 +119,26 @@ def edge_patched_stream(batch: Batch, table: EdgeTable, joined: Tensor, runs: Re
         (table.span(part.blocks[0])[0], _change_after_norm(part.component, runs.z[n][i][OUTSIDE]))
         for n, stage in enumerate(batch.stages(batch.graph))
         for i, part in enumerate(stage.parts)
-        if part.component.branch_norm is not None
+        if part.component.after_branch is not None
     ]
     changes = table.sent({TOK: runs.streams[0][INSIDE] - runs.streams[0][OUTSIDE]})
-    return runs.streams[-1][OUTSIDE] + through_edges(batch, table, joined, changes, act, normed)
+
+    def carry(n: int, part: Linearised, change: Tensor) -> Tensor:
+        streams = after_carry(part, runs.streams[n - 1][OUTSIDE] + F.pad(change, (0, 0, 0, 0, 0, 0, 1, 0)))
+        return streams[1:] - streams[0]
+
+    return runs.streams[-1][OUTSIDE] + through_edges(batch, table, joined, changes, act, carry, normed)
 
 
 def _change_after_norm(component: Component, z: Tensor) -> Callable[[Tensor], Tensor]:
     """The function from a change in the branch that a component computes from z to the change in the stream."""
     branch = component.branch_each(z[None]).sum(0)
-    written = normalise(component.branch_norm, branch)
+    finish = component.after_branch
+    assert finish is not None
+    written = finish(branch)
 
     def change_in_stream(change: Tensor) -> Tensor:
-        changed = normalise(component.branch_norm, branch + change[..., : branch.shape[-1]])
+        changed = finish(branch + change[..., : branch.shape[-1]])
         return padded_to(changed - written, change.shape[-1])
 
     return change_in_stream

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.engine.measures import Answers, Measure
@@ -87,6 +86,7 @@ def _over_vocabulary(weights: Tensor, W_U: Tensor) -> Tensor:
 def as_logits(network: Network[Tensor], rule: Rule, last: Tensor, vectors: Tensor) -> Tensor:
     """[n, row, d_model] -> [n, row, d_vocab], by the maps of the final norm, W_U and any cap. `last`
     [run, row, d_model] is the last stream in the places that are read."""
+    last = last[..., : network.d_model]
     logits = times(NormMap.at(network.norm, last, rule)(vectors[..., : network.d_model]), network.unembed.weight)
     return logits * cap_slope(network, last)
 
@@ -95,9 +95,5 @@ def cap_slope(network: Network[Tensor], last: Tensor) -> Tensor | float:
     """[row, d_vocab]: the secant of any cap on the logits, for the last stream [run, row, d_model]."""
     if network.cap is None:
         return 1.0
-    return cap_secant(_with_reference(affine(network.unembed, normalise(network.norm, last))), network.cap)
-
-
-def padded_to(x: Tensor, width: int) -> Tensor:
-    """With a zero for the position flag, if the stream has one."""
-    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
+    scores = affine(network.unembed, normalise(network.norm, last[..., : network.d_model]))
+    return cap_secant(_with_reference(scores), network.cap)

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from pathalg.engine.batch import Batch
-from pathalg.engine.readout import padded_to
 from pathalg.engine.run import Run
 from pathalg.errors import warn
-from pathalg.layers.contract import Linearised
+from pathalg.layers.contract import Linearised, padded_to
 from pathalg.model.graph import Graph
 from pathalg.text import counted
 
@@ -107,7 +106,7 @@ class Mean(Replacement):
                 "give more rows"
             )
         sums: dict[int, Recording] = {}
-        for batch in run.executor.batches(whole=True):
+        for batch in run.executor.batches(all_slots=True):
             firsts, recording = batch.first_examples, super().recording(batch, graph)
             for length in {batch.examples[b].prompt_length for b in firsts}:
                 same = [(b, batch.shifts[b]) for b in firsts if batch.examples[b].prompt_length == length]
@@ -127,6 +126,13 @@ class Mean(Replacement):
         return super().recording(batch, graph).map(replaced, *(self.means[e.prompt_length] for e in batch.examples))
 
 
+def after_carry(carry: Linearised, x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The streams x after a real carry, which passes any position flag on. `out` is what it writes, if known."""
+    width = carry.out.shape[-1]
+    out = carry.component.write(carry.compute(x)) if out is None else out
+    return torch.cat([out[..., :width], x[..., width:]], -1)
+
+
 def _add(sums: dict[int, Recording], length: int, part: Recording) -> None:
     sums[length] = sums[length].map(torch.add, part) if length in sums else part
 
@@ -142,10 +148,13 @@ def _rerun(
     x = torch.stack(sources).sum(0, keepdim=True)
     other = Recording([source[None] for source in sources], [x], [[]], [[]])
     for stage, maps in zip(graph.stages[1:-1], batch.stages(graph)[1:-1], strict=True):
-        other.z.append([z_of(part, x) for part in maps.parts])
+        other.z.append([z_of(part, x) if maps.carry is None else part.compute(x) for part in maps.parts])
         pairs = zip(maps.parts, other.z[-1], strict=True)
         other.out.append([padded_to(part.component.write(z), x.shape[-1]) for part, z in pairs])
-        x = sum(other.out[-1], x) if stage.site is None else x  # a dictionary on the stream changes nothing in it
+        if maps.carry is not None:
+            x = after_carry(maps.parts[0], x, other.out[-1][0])
+        elif stage.site is None:  # a dictionary on the stream changes nothing in it
+            x = sum(other.out[-1], x)
         other.streams.append(x)
     return real.map(lambda both, new: torch.cat([both[:1], new]), other)
 

@@ -72,7 +72,7 @@ def _last_streams(transitions: Transitions, vectors: Vectors) -> Tensor:
 
     def stage(n: int, _: Sequence[State], below: Tensor) -> Tensor:
         table = transitions.tables[n]
-        streams = skipped(below, table.skips)
+        streams = table.carried(skipped(below, table.skips))
         for sources, accepted in table.sources:
             streams += sources.write(vectors.source(sources, below) * accepted[:, None])
         for block, index in table.blocks:
@@ -151,7 +151,7 @@ def sweep_backward(transitions: Transitions, covectors: Covectors) -> None:
             if bool(accepted.any()):
                 covectors.source(sources, (sources.read(flat).unflatten(0, by_state) * accepted[:, None]).sum(0))
         size = len(lattice.states[n - 1]) + 1 if n else 1  # one more state, at the end, takes what goes to DEAD
-        below = g.new_zeros(size, *g.shape[1:]).index_add_(0, table.skips % size, g)
+        below = g.new_zeros(size, *g.shape[1:]).index_add_(0, table.skips % size, table.carried(g, back=True))
         for block, index in table.blocks:
             read, index = needed(index)
             if len(read):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pathalg.engine.batch import Batch, StageMaps
-from pathalg.layers.contract import Component, LinearLayer, Sources
+from pathalg.layers.contract import Component, LinearLayer, LinearMap, Sources
 from pathalg.model.examples import Example
 from pathalg.model.nodes import POS, Node, Step
 from pathalg.model.shape import Shape
@@ -68,6 +68,13 @@ class StageTable:
     skips: Tensor  # [state]: the state below
     sources: list[tuple[Sources, Tensor]]  # with [state, batch, pos, unit]: whether each is accepted
     blocks: list[tuple[LinearLayer, Tensor]]  # with [port, state, class, unit]: the state below
+    carry: LinearMap | None = None
+
+    def carried(self, x: Tensor, back: bool = False) -> Tensor:
+        """Vectors [..., batch, pos, d_model] after the skip, or covectors before it."""
+        if self.carry is None or not x.numel():
+            return x
+        return (self.carry.back if back else self.carry)(x.reshape(-1, *x.shape[-3:])).reshape(x.shape)
 
 
 class Transitions:
@@ -105,7 +112,8 @@ class Transitions:
         for owner in self.maps[n].sources:
             by_unit = accepted[:, owner.members.locate(stage.sources).to(like.device)]  # [state, unit, class]
             sources.append((owner, by_unit.transpose(1, 2)[:, self.classes]))
-        return StageTable(skips, sources, [(block, self.by_unit(n, below, block)) for block in self.maps[n].blocks])
+        blocks = [(block, self.by_unit(n, below, block)) for block in self.maps[n].blocks]
+        return StageTable(skips, sources, blocks, self.maps[n].carry)
 
 
 def _moves(step: Step, shape: Shape) -> bool:

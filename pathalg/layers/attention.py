@@ -10,6 +10,7 @@ logarithmic mean of the two patterns and a bar for the mean of the two runs:
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from pathalg.layers.projection import Projection, ProjectionMap, times_each
 from pathalg.layers.secants import cap_secant, logarithmic_mean, soft_cap
 from pathalg.layers.slots import Slots
 from pathalg.model.nodes import Node
-from pathalg.model.rules import FROZEN, Rule
+from pathalg.model.rules import Rule
 from pathalg.model.shape import LayerShape
 
 ALL = slice(None)
@@ -37,7 +38,9 @@ class Attention(Layer):
 
     def __init__(self, shape: LayerShape, weights: network.Attention[Tensor]) -> None:
         super().__init__(shape)
-        self.weights, self.branch_norm = weights, weights.out_norm
+        self.weights = weights
+        if weights.out_norm is not None:
+            self.after_branch = partial(normalise, weights.out_norm)
         size, spans = (weights.n_heads, weights.d_head), weights.norms_span_heads
         self.projections = {
             "q": Projection(weights.q, *size, weights.q_norm, spans),
@@ -104,7 +107,7 @@ class Attention(Layer):
             offsets = slots.score_offsets(self.weights.window)[run, ..., slots.start :, :]
             return self.attend(q, after_shared("k", k), after_shared("v", inputs["v"]), offsets)["z"]
 
-        if len(slots.positions) == 1:
+        if not slots.unequal:
             return with_positions_of(0)
         flag = inputs["k"][..., -1:]
         if not flag.requires_grad and (bool((flag == 0).all()) or bool((flag == 1).all())):
@@ -118,13 +121,6 @@ class Attention(Layer):
         """Heads share the bias equally."""
         heads = torch.einsum("nbthd,hmd->hnbtm", z, self.W_O.to(z))
         return heads if self.weights.o.bias is None else heads + self.weights.o.bias.to(z) / len(heads)
-
-    def write_each(self, z: Tensor) -> Tensor:
-        """Any norm on the branch has the scale of the heads' sum."""
-        heads = self.branch_each(z)
-        if self.weights.out_norm is None:
-            return heads
-        return NormMap.at(self.weights.out_norm, heads.sum(0)[None], FROZEN)(heads)
 
     def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
         x, bias = slots.tail(cache.x), self.shape.bias

@@ -16,14 +16,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.layers.members import Listed, Members
-from pathalg.layers.network import Norm
 from pathalg.layers.slots import Slots
 from pathalg.model.graph import Split
 from pathalg.model.nodes import Node
@@ -51,6 +50,14 @@ class Transposable:
         return self.backward(g)
 
 
+IDENTITY = Transposable(lambda x: x, lambda g: g)
+
+
+def padded_to(x: Tensor, width: int) -> Tensor:
+    """With zeros in the stream's further channels, such as the position flag."""
+    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
+
+
 def reading(norm: LinearMap, slots: Slots) -> LinearMap:
     """A map from the stream that ignores the position flag."""
     if not slots.flagged:
@@ -66,10 +73,15 @@ def writing(norm: LinearMap, slots: Slots) -> LinearMap:
 
 
 class LinearLayer(ABC):
-    """A layer's heads, an MLP, its neurons or a dictionary's features, as a linear map for each port."""
+    """A layer's heads, an MLP, its neurons or any other units, as a linear map for each port.
+
+    `project` and `write`, with `mix` and `moves` if a port moves, are enough. The other methods have defaults that
+    are right for any layer, and that a layer may override with something faster.
+    """
 
     members: Members
-    read: LinearMap  # what all ports and units share, such as a norm
+    read: LinearMap = IDENTITY  # what all ports and units share, such as a norm
+    width: int  # of the stream. Only the default transposes need it
     ports: tuple[str, ...] = ("",)
     counts_towards_order = False  # a path's order is its number of heads
 
@@ -88,29 +100,42 @@ class LinearLayer(ABC):
         return self.mix(self.project(x, port), port)
 
     @abstractmethod
-    def step_back(self, gz: Tensor, port: str) -> Tensor: ...
-
-    @abstractmethod
     def write(self, z: Tensor) -> Tensor:
         """The sum of what all units add to the stream."""
 
-    @abstractmethod
-    def write_back(self, g: Tensor) -> Tensor: ...
+    def step_back(self, gz: Tensor, port: str) -> Tensor:
+        return _transposed(lambda x: self.step(x, port), gz.new_zeros(*gz.shape[:3], self.width), gz)
+
+    def write_back(self, g: Tensor) -> Tensor:
+        return _transposed(self.write, torch.zeros_like(self.step(self.read(g), self.ports[0])), g)
 
     def write_metric(self) -> Tensor | None:
-        """[unit, d_unit, d_unit]: the Gram matrix of each unit's output weights, in a block that moves."""
+        """[unit, d_unit, d_unit]: the Gram matrix of each unit's output weights, which tightens a proof's bound on a
+        port that moves. None stands for the identity."""
         return None
 
-    # With one unit, the `_each` forms add nothing.
-
     def step_each(self, x: Tensor, port: str, units: Tensor) -> Tensor:
-        return self.step(x, port)[..., 0, :]
+        z = self.step(x, port)
+        return z[..., 0, :] if z.shape[-2] == 1 else z[torch.arange(len(z), device=z.device), :, :, units]
 
     def step_back_each(self, gz: Tensor, port: str, units: Tensor) -> Tensor:
-        return self.step_back(gz[..., None, :], port)
+        return self.step_back(self._in_units(gz, units), port)
 
     def write_each(self, z: Tensor, units: Tensor) -> Tensor:
-        return self.write(z[..., None, :])
+        return self.write(self._in_units(z, units))
+
+    def _in_units(self, z: Tensor, units: Tensor) -> Tensor:
+        """[n, batch, pos, d] -> [n, batch, pos, unit, d], with zero in all units but each vector's own."""
+        if len(self.members) <= 1:
+            return z[..., None, :]
+        spread = z.new_zeros(*z.shape[:3], len(self.members), z.shape[-1])
+        spread[torch.arange(len(z), device=z.device), :, :, units] = z
+        return spread
+
+
+def _transposed(linear: Callable[[Tensor], Tensor], zero: Tensor, g: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return torch.autograd.grad(linear(zero.requires_grad_()), zero, g)[0]
 
 
 class Sources:
@@ -139,12 +164,13 @@ class Sources:
 
 @dataclass(frozen=True)
 class Cache:
-    """What a component did in one forward pass. `x` and `out` are packed rows."""
+    """What a component did in one forward pass. `x` and `out` are packed rows, and a carry's `out` replaces `x`."""
 
     layer: Layer
     x: Tensor
     out: Tensor
     tensors: dict[str, Tensor]  # by the field's names, such as "pattern"; each component lists its own
+    record: Any = None  # anything else that the component keeps for its linear map
 
 
 class Component(ABC):
@@ -153,7 +179,7 @@ class Component(ABC):
     members: Members
     layer: int
     ports: tuple[str, ...] = ("",)
-    branch_norm: Norm[Tensor] | None = None  # a norm on the sum of several units' outputs
+    after_branch: Callable[[Tensor], Tensor] | None = None  # a norm or the like, on the sum of several units' outputs
 
     @abstractmethod
     def read(self, x: Tensor, port: str, slots: Slots) -> Tensor:
@@ -166,17 +192,22 @@ class Component(ABC):
     @abstractmethod
     def write(self, z: Tensor) -> Tensor: ...
 
+    def branch(self, z: Tensor) -> Tensor:
+        """`write`, before any `after_branch`."""
+        return self.write(z)
+
     def read_each(self, x: Tensor, port: str, slots: Slots) -> Tensor:
         """`read` with n = 1, where x [unit, batch, pos, d_model] has a stream for each unit."""
-        return self.read(x, port, slots)
-
-    def write_each(self, z: Tensor) -> Tensor:
-        """[unit, n, batch, pos, d_model]: each unit's share of `write`."""
-        return self.write(z)[None]
+        return self.read(x, port, slots).diagonal(dim1=0, dim2=3).movedim(-1, 2)[None]
 
     def branch_each(self, z: Tensor) -> Tensor:
-        """The same, before `branch_norm`."""
-        return self.write_each(z)
+        """[unit, n, batch, pos, d_model]: each unit's share of `branch`. The units share any bias equally."""
+        units = z.shape[-2]
+        if units == 1:
+            return self.branch(z)[None]
+        alone = z * torch.eye(units, dtype=z.dtype, device=z.device)[:, None, None, None, :, None]
+        written = self.branch(torch.cat([alone.flatten(0, 1), torch.zeros_like(z[:1])]))
+        return (written[:-1] - written[-1] * (1 - 1 / units)).unflatten(0, (units, -1))
 
 
 class Layer(Component):
@@ -196,6 +227,10 @@ class Layer(Component):
         """The same, with the units that `split` names told apart."""
         return whole
 
+    def activations(self, cache: Cache) -> Tensor:
+        """[batch, pos, neuron], from a pass over one run, if the layer's parts are neurons."""
+        return cache.tensors["activations"]
+
 
 @dataclass
 class Linearised:
@@ -209,6 +244,7 @@ class Linearised:
     sources: list[Sources] = field(default_factory=list)
     shared: dict[str, Tensor] = field(default_factory=dict)  # keys and values from the slots before the tail
     recorded_z: Tensor | None = None
+    carry: LinearMap | None = None  # the map of a layer that every path passes, which has no blocks
 
     @cached_property
     def z(self) -> Tensor:

@@ -11,11 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathalg.layers.contract import Component, Linearised, LinearLayer, LinearMap, Transposable, reading, writing
+from pathalg.layers.contract import (
+    IDENTITY,
+    Component,
+    Linearised,
+    LinearLayer,
+    LinearMap,
+    Transposable,
+    reading,
+    writing,
+)
 from pathalg.layers.encoder import decoder_rows, encode, encoder_rows, output_scale, reconstruct
 from pathalg.layers.members import Listed, Numbered
 from pathalg.layers.mlp import Mlp, MlpMap
-from pathalg.layers.norm import NormMap, centred, normalise
+from pathalg.layers.norm import centred, normalise
 from pathalg.layers.products import times
 from pathalg.layers.slots import Slots
 from pathalg.model.dictionary import Dictionary
@@ -23,7 +32,6 @@ from pathalg.model.kinds import DICTIONARY, FEATURE
 from pathalg.model.nodes import REST, Node
 
 MAX_SLOPE = 2.0  # a threshold or a top-k can move f far while z barely moves; the excess stays in `rest`
-IDENTITY = NormMap()
 
 
 class Features(Component):
@@ -80,7 +88,7 @@ def split_mlp(dictionary: Dictionary[Tensor], whole: Linearised) -> Linearised:
         lambda x: before(mlp.step(mlp.read(x), "")[..., 0, :]),
         lambda g: mlp.read.back(mlp.step_back(before.back(g)[..., None, :], "")),
     )
-    norms = {"stream": IDENTITY, "normalised": replace(mlp.norm, gain=None), "mlp_in": mlp.norm}
+    norms: dict[str, LinearMap] = {"stream": IDENTITY, "normalised": replace(mlp.norm, gain=None), "mlp_in": mlp.norm}
     encoded_map = reading(norms[dictionary.reads], slots) if dictionary.site == "transcoder" else rebuilt_map
     real, rebuilt = Features(dictionary, mlp.real, slots.flagged), whole.z[..., 0, :] if early else whole.out
     features = FeatureMap(real, whole.x, rebuilt, encoded_map, after, slots)

@@ -7,15 +7,26 @@ name for its tensor. Matrices are [out, in].
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pathalg.model.shape import LayerShape, Shape, heads_shape, mlp_shape
 
 if TYPE_CHECKING:
     from pathalg.layers import contract
+    from pathalg.layers.slots import Slots
 
 W = TypeVar("W")
+
+
+class Memory(NamedTuple):
+    """About how many numbers a layer's linear map holds for one sequence."""
+
+    per_query: int  # for each slot that paths can reach
+    per_key: int = 0  # for each slot
+    per_pair: int = 0  # for each pair of the two
+    d_unit: int = 0  # the width of a unit's input once it is projected, or 0 for that of the stream
 
 
 class Sublayer(Protocol):
@@ -24,8 +35,10 @@ class Sublayer(Protocol):
     def shape(self, layer: int, d_model: int) -> LayerShape:
         """What the graph, the notation and the pictures need to know, for the sublayer in the given layer."""
 
-    def build(self, shape: LayerShape) -> contract.Layer:
-        """Its forward pass and linear maps. This is called only once the weights are tensors."""
+    def memory(self, d_model: int) -> Memory: ...
+
+    def build(self, shape: LayerShape, slots: Slots) -> contract.Layer:
+        """Its forward pass and linear maps in one batch. This is called only once the weights are tensors."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +86,10 @@ class Attention(Generic[W]):
         biased_ports = tuple(port for port, linear in (("q", self.q), ("k", self.k)) if _biased(self.norm, linear))
         return heads_shape(layer, self.n_heads, _biased(self.norm, self.v, self.o, self.out_norm), biased_ports)
 
-    def build(self: Attention[Any], shape: LayerShape) -> contract.Layer:
+    def memory(self, d_model: int) -> Memory:
+        return Memory(12 * d_model, 4 * d_model, 2 * self.n_heads, self.d_head)
+
+    def build(self: Attention[Any], shape: LayerShape, slots: Slots) -> contract.Layer:
         from pathalg.layers import attention  # which needs torch
 
         return attention.Attention(shape, self)
@@ -90,11 +106,16 @@ class FeedForward(Generic[W]):
     gate: Linear[W] | None = None
     out_norm: Norm[W] | None = None
 
-    def shape(self: FeedForward[Any], layer: int, d_model: int) -> LayerShape:
-        d_mlp = math.prod(self.down.weight.shape) // d_model  # whichever way round the matrix is stored
-        return mlp_shape(layer, d_mlp, _biased(self.norm, self.up, self.down, self.out_norm))
+    def shape(self, layer: int, d_model: int) -> LayerShape:
+        return mlp_shape(layer, self._d_mlp(d_model), _biased(self.norm, self.up, self.down, self.out_norm))
 
-    def build(self: FeedForward[Any], shape: LayerShape) -> contract.Layer:
+    def memory(self, d_model: int) -> Memory:
+        return Memory(8 * d_model + 2 * self._d_mlp(d_model))
+
+    def _d_mlp(self: FeedForward[Any], d_model: int) -> int:
+        return math.prod(self.down.weight.shape) // d_model  # whichever way round the matrix is stored
+
+    def build(self: FeedForward[Any], shape: LayerShape, slots: Slots) -> contract.Layer:
         from pathalg.layers import mlp  # which needs torch
 
         return mlp.Mlp(shape, self)
@@ -126,6 +147,17 @@ class Network(Generic[W]):
     parallel: bool = False
     embed_scale: float = 1.0
     cap: float | None = None
+    # These are for a model that is more than embeddings and a sum of sublayers.
+    more_channels: int = 0  # of the stream, beside the d_model that the unembedding reads
+    embedding: Callable[[Slots], tuple[W, W]] | None = None  # gives the first stream, as its `tok` and `pos` parts
+    one_length: bool = False  # a sequence's output depends on the length of its batch
+
+    @property
+    def width(self) -> int:
+        return self.d_model + self.more_channels
+
+    def memory(self) -> list[Memory]:
+        return [sublayer.memory(self.d_model) for stage in self.stages() for _, sublayer in stage]
 
     def stages(self) -> list[list[tuple[LayerShape, Sublayer]]]:
         """The one description of the model: the sublayers that read the stream at each point, with their shapes."""

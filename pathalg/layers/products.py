@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.layers.network import Linear
+from pathalg.model.examples import MEAN_TOKEN
 
 LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
 FEW_VECTORS = 8  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
@@ -59,3 +60,11 @@ def _onednn() -> Any:
 def rows_of(weight: Tensor, index: Tensor, like: Tensor) -> Tensor:
     """Some rows of a weight, in the type and on the device of the arithmetic. No others are touched."""
     return weight[index.to(weight.device)].to(like)
+
+
+def token_rows(table: Tensor, ids: Tensor, like: Tensor) -> Tensor:
+    """The embeddings of some tokens, among which may be the mean of all tokens."""
+    rows, blanked = rows_of(table, ids.clamp(min=0), like), ids == MEAN_TOKEN
+    if bool(blanked.any()):
+        rows[blanked] = torch.stack([part.to(like).sum(0) for part in table.split(4096)]).sum(0) / len(table)
+    return rows

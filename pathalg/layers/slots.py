@@ -60,6 +60,7 @@ def rotary_at(settings: RotarySettings, positions: Tensor) -> Rotary:
 
 @dataclass(frozen=True)
 class Slots:
+    ids: Tensor  # [run, batch, pos]
     positions: Tensor  # [run, batch, pos] of position ids, with one run if both have the same
     present: Tensor  # [batch, pos], false on padding
     runs: int
@@ -68,6 +69,10 @@ class Slots:
     shortformer: Tensor | None  # [run, batch, pos, d_model]: what joins the query and key inputs
     _rotaries: dict[RotarySettings, Rotary] = field(default_factory=dict)
     _offsets: dict[int | None, Tensor] = field(default_factory=dict)
+
+    @property
+    def unequal(self) -> bool:
+        return len(self.positions) > 1
 
     @property
     def width(self) -> int:

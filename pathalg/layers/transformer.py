@@ -1,6 +1,6 @@
 """The one forward pass: tokens -> embeddings -> each stage's components -> logits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,14 +8,14 @@ from torch import Tensor
 
 from pathalg.errors import PathalgError
 from pathalg.layers.attention import Attention
-from pathalg.layers.contract import Cache, Layer
+from pathalg.layers.contract import Cache
 from pathalg.layers.network import Network
 from pathalg.layers.norm import normalise
-from pathalg.layers.products import affine, rows_of
+from pathalg.layers.products import affine, rows_of, token_rows
 from pathalg.layers.secants import soft_cap
 from pathalg.layers.slots import Slots
 from pathalg.layers.weights import Weights
-from pathalg.model.examples import MEAN_TOKEN, Tokens
+from pathalg.model.examples import Tokens
 
 Visitor = Callable[[list[Cache]], None]
 
@@ -45,20 +45,14 @@ def embed(
     from_first = torch.arange(length, device=weights.device) - first[:, None]
     present = (from_first >= 0) & (from_first < size[:, None])
 
-    tok = rows_of(network.embed, ids.clamp(min=0), like)
-    if any(MEAN_TOKEN in tokens.ids for run in runs for tokens in run):
-        total = torch.stack([part.to(like).sum(0) for part in network.embed.split(4096)]).sum(0)
-        tok[ids == MEAN_TOKEN] = total / network.d_vocab
     positions = positions[:1] if torch.equal(positions[0], positions[-1]) else positions
     learned = None if network.pos is None else rows_of(network.pos, positions, like)
+    slots = Slots(ids, positions.to(like), present, len(runs), start, flagged, learned if network.shortformer else None)
+    if network.embedding is not None:
+        return Embedded(*network.embedding(slots), slots)
+    tok = token_rows(network.embed, ids, like)
     in_stream = tok.new_zeros(()) if learned is None or network.shortformer else learned
-    slots = Slots(positions.to(like), present, len(runs), start, flagged, learned if network.shortformer else None)
     return Embedded(tok * network.embed_scale, in_stream.expand_as(tok), slots)
-
-
-def stages(network: Network[Tensor]) -> Iterator[list[Layer]]:
-    """The components that read each junction of the stream."""
-    return ([sublayer.build(shape) for shape, sublayer in stage] for stage in network.stages())
 
 
 def attention_in(network: Network[Tensor], layer: int) -> Attention:
@@ -66,13 +60,18 @@ def attention_in(network: Network[Tensor], layer: int) -> Attention:
     return Attention(weights.shape(layer, network.d_model), weights)
 
 
-def forward(network: Network[Tensor], embedded: Embedded, visit: Visitor = lambda caches: None) -> Tensor:
-    """The last residual stream, as a packed row. `visit` sees what each stage's components did."""
+def forward(
+    network: Network[Tensor], embedded: Embedded, visit: Visitor = lambda caches: None, n_layers: int | None = None
+) -> Tensor:
+    """The residual stream after all layers, or the first `n_layers`, as a packed row. `visit` sees what each stage's
+    components did."""
     x = embedded.slots.pack(embedded.tok + embedded.pos)
-    for components in stages(network):
-        caches = [component.forward(x, embedded.slots) for component in components]
+    for stage in network.stages():
+        if n_layers is not None and stage[0][0].layer >= n_layers:
+            break
+        caches = [sublayer.build(shape, embedded.slots).forward(x, embedded.slots) for shape, sublayer in stage]
         visit(caches)
-        x = sum((cache.out for cache in caches), x)
+        x = caches[0].out if stage[0][0].carries else sum((cache.out for cache in caches), x)
     if not bool(x.square().sum(-1).isfinite().all()):
         raise PathalgError("the forward pass overflows on this input: check the weights, or use float64")
     return x
@@ -86,4 +85,4 @@ def final_stream(weights: Weights, sequences: Sequence[Sequence[int]], visit: Vi
 
 
 def logits(network: Network[Tensor], stream: Tensor) -> Tensor:
-    return soft_cap(affine(network.unembed, normalise(network.norm, stream)), network.cap)
+    return soft_cap(affine(network.unembed, normalise(network.norm, stream[..., : network.d_model])), network.cap)

@@ -12,7 +12,8 @@ from typing import Literal
 # layer  any other component, such as an MLP
 # part   a neuron, an expert or a dictionary's feature: one of the things that a component can be split into
 # site   a point of the residual stream that a dictionary splits. Every path that passes it takes one of its parts
-Role = Literal["input", "bias", "head", "layer", "part", "site"]
+# carry  a function of the stream itself, such as a norm after a sum. Every path passes it, so no path names it
+Role = Literal["input", "bias", "head", "layer", "part", "site", "carry"]
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,6 @@ MLP = Kind("m", "MLP", "layer", "M")
 NEURON = Kind("m", "neuron", "part", "M", numbers=2, rest="bias")
 DICTIONARY = Kind("f", "dictionary", "site", "F")
 FEATURE = Kind("f", "feature", "part", "F", numbers=2)
+MIXER = Kind("s", "mixer", "layer", "S")  # moves between positions, by other means than softmax heads
+MIXTURE = Kind("m", "mixture", "layer", "M")
+EXPERT = Kind("m", "expert", "part", "M", numbers=2, mark="e", rest="shared")

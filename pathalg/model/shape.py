@@ -52,12 +52,17 @@ class LayerShape:
         return tuple(Node(self.kind, self.layer, index) for index in range(self.n_units))
 
     @property
+    def carries(self) -> bool:
+        """Whether it takes the place of its stage's skip. It then has no units."""
+        return self.kind.role == "carry"
+
+    @property
     def bias(self) -> Node:
         return Node(self.kind.bias, self.layer)
 
     def ports_under(self, rule: Rule) -> tuple[str, ...]:
         """With none, the layer's recorded output is a source."""
-        if rule.uses_baseline:
+        if rule.uses_baseline or self.carries:
             return self.ports
         if not rule.mlps_are_steps and self.kind.role != "head":
             return ()

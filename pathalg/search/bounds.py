@@ -27,7 +27,7 @@ class Bounds(ABC):
         self.transitions, self.batch, self.labels = transitions, transitions.batch, labels
         self.streams: list[dict[int, Tensor]] = []  # arranged rows, by stage and state
         self.outputs: dict[tuple[LinearLayer, str], dict[int, Tensor]] = {}  # the same for z, by the state below
-        self.wholes: dict[LinearLayer, dict[int, Tensor]] = {}  # and for all that a block writes, by the state above
+        self.by_block: dict[LinearLayer, dict[int, Tensor]] = {}  # and for all that a block writes, by the state above
 
     @property
     @abstractmethod
@@ -44,7 +44,7 @@ class Bounds(ABC):
 
     def of_block(self, block: LinearLayer, states: Tensor, g: Tensor) -> Tensor:
         """[n]: for all ways to extend each suffix by a step of the block, which costs far less than `of_children`."""
-        return self._of_stream(self.wholes[block], states, g) if block in self.wholes else unbounded(states, g)
+        return self._of_stream(self.by_block[block], states, g) if block in self.by_block else unbounded(states, g)
 
     def of_children(self, n: int, block: LinearLayer, below: Tensor, gz: Tensor) -> Tensor:
         """[port, n, label, unit]: for each way to extend each suffix, before any is built."""

@@ -213,7 +213,7 @@ class LargestMeans:
         """
         lattice, network = self.binding.lattice, self.executor.weights.network
         if proof:
-            for_heads, for_others = max((layer.attention.d_head for layer in network.layers), default=0), rows
+            for_heads, for_others = max((m.d_unit or rows for m in network.memory() if m.per_pair), default=rows), rows
         else:
             for_heads, for_others = rows, rows * (5 if lattice.graph.split else 1)  # a split layer's z is wide
         in_passing = 4 * lattice.width + (8 if proof else 0)
@@ -225,7 +225,7 @@ class LargestMeans:
         return vectors
 
     def _proof_vectors(self) -> int:
-        vectors = self._vectors_kept(self.executor.weights.network.d_model, proof=True)
+        vectors = self._vectors_kept(self.executor.weights.network.width, proof=True)
         need, budget = self.executor.largest_row(vectors), self.executor.memory
         if need > budget:
             raise PathalgError(

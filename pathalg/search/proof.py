@@ -61,6 +61,8 @@ class Proof(Bounds):
         table, classes = self.transitions.tables[n], self.transitions.classes
         in_place = len(below) == len(states) == 1 and states[0].skip == 0
         moments = below if in_place else skipped(below, table.skips)
+        if table.carry is not None and len(states):
+            moments = _gram(table.carried(skipped(self.factors, table.skips)).transpose(0, 1))
         for sources, accepted in table.sources:
             vectors = sources.each(torch.arange(len(sources.members), device=classes.device))
             for state in range(len(states)):
@@ -104,8 +106,9 @@ class Proof(Bounds):
         total, weight_sum = rows.new_zeros(()), rows.new_zeros(())
         for at in torch.eye(rows.shape[2], dtype=rows.dtype, device=rows.device):
             moment = _gram(block.mix(rows * at[:, None, None], port))
-            if metric is not None:
-                weight = (moment * metric).sum((-1, -2), keepdim=True).clamp(min=0).sqrt()
+            if not self.slots_apart:
+                weighed = moment.diagonal(dim1=-2, dim2=-1)[..., None] if metric is None else moment * metric
+                weight = weighed.sum((-1, -2), keepdim=True).clamp(min=0).sqrt()
                 weight = weight.clamp(min=torch.finfo(weight.dtype).tiny ** 0.5)
                 moment, weight_sum = moment / weight, weight_sum + weight
             total = total + moment

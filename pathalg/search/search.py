@@ -158,8 +158,8 @@ class Search:
 
     def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
         table, first = self.transitions.tables[n], 0
-        skipped = Suffixes(live.g, table.skips[live.states], live.choices)
-        frontier.skips.append(Candidates(skipped, self.bounds.of_suffixes(n - 1, skipped.states, live.g)))
+        skipped = Suffixes(table.carried(live.g, back=True), table.skips[live.states], live.choices)
+        frontier.skips.append(Candidates(skipped, self.bounds.of_suffixes(n - 1, skipped.states, skipped.g)))
         for block, index in table.blocks:
             if bool((index != DEAD).any()):
                 bounds = self.bounds.of_block(block, live.states, live.g)

@@ -72,7 +72,7 @@ class Sketch(Bounds, Vectors):
 
     def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
         if len(block.members) * len(block.ports) > 1:  # with one step, `of_children` has the same bound
-            self.wholes[block] = self.keep(states.tolist(), out[:, 1:, ..., None, :])
+            self.by_block[block] = self.keep(states.tolist(), out[:, 1:, ..., None, :])
 
     def arrived(self, streams: Tensor) -> None:
         self.streams.append(self.keep(range(len(streams)), streams[:, 1:, ..., None, :]))

@@ -68,6 +68,7 @@ class _ByGroups(Covectors):
         sweep_backward(transitions, self)
 
     def enter(self, n: int, g: Tensor) -> Tensor:
+        self.stage = n
         if n == self.transitions.top:
             return torch.cat([_with_rows(g, self.n_flows), g], 1)
         for j in range(self.n_groups):
@@ -79,7 +80,7 @@ class _ByGroups(Covectors):
         by_row = values.sum((2, 3))
         self.flows[-1] += by_row[: self.n_flows].sum(1)
         self.values[:, self.sets] += by_row[self.n_flows :].T
-        self.written[-1] += sources.write(values.new_ones(1, 1, 1))
+        self.written[-1] += self._at_the_end(sources.write(values.new_ones(1, 1, 1, 1)))
 
     def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
         by_class = self.transitions.by_unit(n, self.sets_of[n].to(gz.device), block)[block.ports.index(port)]
@@ -97,9 +98,12 @@ class _ByGroups(Covectors):
         for j in range(self.n_groups):
             member = _has(sets, j)
             if bool(member.any()):
-                self.written[j] += block.write(z * member[..., None])[0]
+                self.written[j] += self._at_the_end(block.write(z * member[..., None]))
                 self.flows[j] += (onward * _is_first(sets, j)).sum((1, 2, 3))
                 self._locate(j, block, (onward.sum(0) * member)[0].abs())
+
+    def _at_the_end(self, x: Tensor) -> Tensor:
+        return self.batch.carried(self.transitions.lattice.graph, x, self.stage)[0]
 
     def _locate(self, j: int, block: LinearLayer, sizes: Tensor) -> None:
         """sizes [pos, unit] are of what passes group j in the first example."""

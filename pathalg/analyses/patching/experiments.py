@@ -92,7 +92,7 @@ def conduct(run: Run, experiments: Sequence[Experiment], measure: Measure, repla
         return torch.cat(values).T
 
     vectors = max(each.vectors for each in experiments)
-    values = run.executor.by_row(work, vectors, whole=not replacement.needs_baseline).T
+    values = run.executor.by_row(work, vectors, all_slots=not replacement.needs_baseline).T
     if not bool(values.isfinite().all()):
         raise PathalgError("the patched model overflows: use a smaller scale, or float64")
     return Outcome(values[0], values[1], values[2:], run.executor.ranks.gather(first_row)[0])
