@@ -25,9 +25,9 @@ IDS, OTHER = [5, 9, 3], [5, 2, 7]
 def unrolled(model, inside):
     """The logits of the literal tree: each port gets its own copy of all that is below it, at each position."""
     weights = model.weights()
-    components = [None, *transformer.stages(weights.network)]
     embedded = transformer.embed(weights, [[Tokens.plain(tuple(IDS))], [Tokens.plain(tuple(OTHER))]], [0])
     inputs, slots = (embedded.tok + embedded.pos)[:, 0], embedded.slots
+    components = [None, *([part.build(shape, slots) for shape, part in stage] for stage in weights.network.stages())]
 
     @cache
     def leaves(sides):

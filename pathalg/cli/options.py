@@ -74,9 +74,12 @@ class Source:
         Argument(help="A bundled name, a hub name such as gpt2, a folder, or layers x heads, as in 2x4 or 12x12+mlp."),
     ]
     revision: Annotated[str | None, option("REV", "A hub branch, tag or commit.")] = None
+    trust_remote_code: Annotated[bool, switch("--trust-remote-code", "Run code that comes with the checkpoint.")] = (
+        False
+    )
 
     def load(self, **more: Any) -> "Model":
-        return pa.load(self.model, revision=self.revision, **more)
+        return pa.load(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code, **more)
 
 
 @dataclass

@@ -192,7 +192,7 @@ class Component(ABC):
     @abstractmethod
     def write(self, z: Tensor) -> Tensor: ...
 
-    def branch(self, z: Tensor) -> Tensor:
+    def summed(self, z: Tensor) -> Tensor:
         """`write`, before any `after_branch`."""
         return self.write(z)
 
@@ -201,12 +201,12 @@ class Component(ABC):
         return self.read(x, port, slots).diagonal(dim1=0, dim2=3).movedim(-1, 2)[None]
 
     def branch_each(self, z: Tensor) -> Tensor:
-        """[unit, n, batch, pos, d_model]: each unit's share of `branch`. The units share any bias equally."""
+        """[unit, n, batch, pos, d_model]: each unit's share of `summed`. The units share any bias equally."""
         units = z.shape[-2]
         if units == 1:
-            return self.branch(z)[None]
+            return self.summed(z)[None]
         alone = z * torch.eye(units, dtype=z.dtype, device=z.device)[:, None, None, None, :, None]
-        written = self.branch(torch.cat([alone.flatten(0, 1), torch.zeros_like(z[:1])]))
+        written = self.summed(torch.cat([alone.flatten(0, 1), torch.zeros_like(z[:1])]))
         return (written[:-1] - written[-1] * (1 - 1 / units)).unflatten(0, (units, -1))
 
 

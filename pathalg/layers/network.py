@@ -153,6 +153,11 @@ class Network(Generic[W]):
     one_length: bool = False  # a sequence's output depends on the length of its batch
 
     @property
+    def is_derived(self) -> bool:
+        """Whether its stages come from the model's own code, so that it has no `layers` of named weights."""
+        return self.embedding is not None
+
+    @property
     def width(self) -> int:
         return self.d_model + self.more_channels
 

@@ -38,8 +38,12 @@ class Sequences(NamedTuple):
 
 @dataclass
 class Record:
-    """What a layer did on the streams of some runs. Tensors are [run, batch, pos, ...]."""
+    """What a layer did on the streams of some runs. Tensors are [run, batch, pos, ...].
 
+    For an unequal pair, `z` and `out` are replaced by the real ones, between which a map for `write` must be taken.
+    """
+
+    runs: Sequence[Sequences]
     x: Tensor
     inputs: dict[str, Tensor]  # what each port read
     z: Tensor
@@ -79,7 +83,7 @@ class SequenceLayer(ABC):
         z = [self.combine(read, run) for read, run in zip(inputs, runs, strict=True)]
         out = [self.written(each, run) for each, run in zip(z, runs, strict=True)]
         by_port = {port: torch.cat([read[port] for read in inputs]) for port in self.shape.ports}
-        return Record(x, by_port, torch.cat(z), torch.cat(out))
+        return Record(runs, x, by_port, torch.cat(z), torch.cat(out))
 
     def written(self, z: Tensor, sequences: Sequences) -> Tensor:
         branch = self.write(z, sequences)
@@ -162,6 +166,7 @@ class InSlots(Layer):
         z, out = order.outward(record.z), order.outward(record.out)
         if slots.unequal:
             on_slots, (z, out) = z, self._on_own_tokens()
+            record = replace(record, z=order.inward(z), out=order.inward(out))
             missed = (z - on_slots) * slots.present[..., None, None]
             rounding = 64 * torch.finfo(z.dtype).eps * z.abs().amax((-2, -1), keepdim=True)
             self.missed = missed[:, :, slots.start :] if bool((missed.abs() > rounding).any()) else None
@@ -204,7 +209,7 @@ class InSlots(Layer):
     def write(self, z: Tensor) -> Tensor:
         return self.order.to_tail(self.real.written(self.order.from_tail(z), self.runs[0]))
 
-    def branch(self, z: Tensor) -> Tensor:
+    def summed(self, z: Tensor) -> Tensor:
         return self.order.to_tail(self.real.write(self.order.from_tail(z), self.runs[0]))
 
     def _finish(self, branch: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from pathalg.arguments import flag
-from pathalg.errors import PathalgError, brief
+from pathalg.errors import NoFamily, PathalgError, brief
 from pathalg.files import read_object
-from pathalg.loading.model import Model, Origin, times_saved
+from pathalg.loading.model import Model
+from pathalg.loading.origin import Origin, times_saved
 from pathalg.loading.settings import Settings
 from pathalg.loading.source import Source, hub_options, open_source
 from pathalg.model.shape import parse_shape
@@ -40,8 +41,12 @@ def load(
     token: str | bool | None = None,
     cache_dir: File | None = None,
     local_files_only: bool = False,
+    trust_remote_code: bool = False,
 ) -> Model:
-    """Open a model. Only its config is read now, and its weights when they are first used.
+    """Open a model. Any causal language model that transformers runs will do.
+
+    For the common dense families only the config is read now, and the weights when they are first used. Any other
+    model is read at once, and its layers are derived from its own code.
 
     A model that is already loaded keeps its `dtype`, `device`, `tokenizer` and `features`, unless others are given.
 
@@ -61,6 +66,7 @@ def load(
         token: A hub access token. The default is the one that huggingface_hub has saved.
         cache_dir: Where downloads are kept. The default is huggingface_hub's cache.
         local_files_only: Whether to use only what has already been downloaded.
+        trust_remote_code: Whether to run code that comes with the checkpoint, which can do anything on this machine.
 
     Returns:
         A `Model`.
@@ -89,9 +95,18 @@ def load(
     if shape:
         found = Model(shape)
     elif not isinstance(model, Model):
-        # These two lines raise NoFamily for every model that no family covers. Nothing raises it later.
-        origin = replace(_origin(model, None if config is None else _fields(config), dtype, options), **changes)
-        found = Model(origin.plan.network.shape(origin.config.name), origin)
+        trusted = flag("trust_remote_code", trust_remote_code)
+        try:
+            if trusted and _has_own_code(model, options):
+                raise NoFamily("it has code of its own")
+            origin = _origin(model, None if config is None else _fields(config), dtype, options)
+            origin.network  # noqa: B018 (no family may cover its config)
+        except NoFamily:
+            if config is not None or not _is_from_transformers(model, options):
+                raise
+            origin = _derived(model, dtype, options, trusted)
+        origin = replace(origin, trust_remote_code=trusted, **changes)
+        found = Model(origin.network.shape(origin.config.name), origin)
     elif changes and model.has_weights:
         found = Model(model.shape, replace(model.origin, **changes), model.dictionaries)
     else:
@@ -127,6 +142,36 @@ def _origin(model: Any, fields: Mapping[str, Any] | None, dtype: object, options
             raise source.missing("config.json", "name a folder or repository that holds a whole model")
         fields = read_object(own_config)
     return replace(_of_weights(source.name, fields, source, options), revision=source.commit)
+
+
+def _has_own_code(model: object, options: dict[str, Any]) -> bool:
+    named = isinstance(model, str | os.PathLike) and not os.path.isfile(model)
+    return named and "auto_map" in open_source(model, options).json("config.json")  # type: ignore[arg-type]
+
+
+def _is_from_transformers(model: object, options: dict[str, Any]) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return hasattr(model, "get_input_embeddings") and hasattr(model, "config") and not hasattr(model, "cfg")
+    source = open_source(model, options)
+    return "model_type" in source.json("config.json") or bool(source.find("adapter_config.json"))
+
+
+def _derived(model: Any, dtype: object, options: dict[str, Any], trusted: bool) -> Origin:
+    from pathalg.loading.checkpoint import parse_dtype
+    from pathalg.loading.derived import DerivedOrigin, own_copy
+    from pathalg.loading.pretrained import transformers_module
+    from pathalg.loading.tokenizer import has_tokenizer
+
+    source = open_source(model, options) if isinstance(model, str | os.PathLike) else None
+    module = model if source is None else transformers_module(source, parse_dtype(dtype or FLOAT32), trusted)
+    loaded_by = module.config.name_or_path
+    name = visible(loaded_by or type(module).__name__) if source is None else source.name
+    if source is None or source.find("adapter_config.json"):
+        module = own_copy(module, name)
+    tokenizer = source if source is not None and (not loaded_by or has_tokenizer(source)) else None
+    tokenizer = tokenizer or (_tokenizer_named(loaded_by, None, options) if loaded_by else None)
+    config = Settings(module.config.get_text_config().to_dict(), name)
+    return DerivedOrigin(config, {}, tokenizer, FLOAT32, CPU, None if source is None else source.commit, module=module)
 
 
 def _of_weights(name: str, fields: Mapping[str, Any], weights: Any, options: dict[str, Any]) -> Origin:

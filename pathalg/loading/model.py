@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pathalg.errors import PathalgError, brief
 from pathalg.layers.network import Network
-from pathalg.loading.blueprint import Blueprint, Param
-from pathalg.loading.families import blueprint
-from pathalg.loading.settings import Settings
+from pathalg.loading.origin import Origin
 from pathalg.loading.source import Source
 from pathalg.model.graph import lower
+from pathalg.model.kinds import HEAD, MLP
 from pathalg.model.nodes import Node, Vertex
 from pathalg.model.rules import FROZEN, rule_named
 from pathalg.model.shape import DictionaryShape, Shape
@@ -25,62 +25,11 @@ from pathalg.text import counted, visible
 
 if TYPE_CHECKING:
     import networkx as nx
-    import torch
     from torch import Tensor
 
     from pathalg.layers.weights import Weights
-    from pathalg.loading.checkpoint import Stored
     from pathalg.loading.tokenizer import Tokenizer
     from pathalg.model.dictionary import Dictionary
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a model's parts come from."""
-
-    config: Settings
-    weights: Source | Path | dict[str, Stored]  # a folder or repository, one file, or a copy in memory
-    tokenizer: object  # a Source, the caller's own tokenizer, or None
-    dtype: object
-    device: object
-    revision: str | None = None
-    saved_at: dict[str, int] = field(default_factory=dict)  # what `times_saved` gave when the model was loaded
-    rounded: dict[str, torch.dtype] = field(default_factory=dict)  # see `with_rounded_constants`
-
-    @cached_property
-    def plan(self) -> Blueprint:
-        plan = blueprint(self.config)
-        if not self.rounded:
-            return plan
-        from pathalg.loading.probe import with_rounded_constants
-
-        return with_rounded_constants(plan, self.rounded)
-
-    def tensors(self) -> dict[str, Stored]:
-        from pathalg.loading.checkpoint import read_file, stored_in
-
-        if times_saved(self.weights) != self.saved_at:
-            raise PathalgError(f"the weights of {self.config.name} have changed since it was loaded: load it again")
-        if isinstance(self.weights, Path):
-            return read_file(self.weights)
-        return stored_in(self.weights) if isinstance(self.weights, Source) else self.weights
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A blueprint holds functions, which cannot be pickled, so a copy makes its own."""
-        return {key: value for key, value in vars(self).items() if key != "plan"}
-
-
-def times_saved(weights: object) -> dict[str, int]:
-    """When each local file of weights was written.
-
-    Weights are read on first use, by when a training run may have saved a later checkpoint over them.
-    """
-    files = [weights] if isinstance(weights, Path) else []
-    if isinstance(weights, Source) and weights.folder is not None:
-        files = [
-            file for pattern in ("model*", "pytorch_model*", "*final.pth") for file in weights.folder.glob(pattern)
-        ]
-    return {file.name: file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 class Model:
@@ -113,7 +62,7 @@ class Model:
 
     @property
     def n_heads(self) -> int:
-        """The number of attention heads in each layer."""
+        """The number of attention heads in a layer, or in the one that has most."""
         return self.shape.n_heads
 
     def graph(self, rule: str = "frozen") -> nx.MultiDiGraph[Vertex]:
@@ -132,9 +81,8 @@ class Model:
         return lower(self.shape, rule_named(rule)).network
 
     def __repr__(self) -> str:
-        kind = "and an MLP" if self.shape.mlp else "and no MLPs"
         width = f"d_model {self.network.d_model}" if self.has_weights else "a shape only"
-        layers = f"{counted(self.n_layers, 'layer')} of {counted(self.n_heads, 'head')} {kind}"
+        layers = f"{counted(self.n_layers, 'layer')} {_made_of(self.shape)}"
         features = "".join(f", f{d.layer} of {counted(d.n_features, 'feature')}" for d in self.shape.dictionaries)
         return f"<Model {visible(self.name)}: {layers}, {width}{features}>"
 
@@ -154,20 +102,32 @@ class Model:
         return self._origin
 
     @property
-    def network(self) -> Network[Param]:
-        return self.origin.plan.network
+    def network(self) -> Network[Any]:
+        return self.origin.network
 
     def weights(self, dtype: object = None, device: object = None) -> Weights:
         """The weights, read on first use. Only the latest type and device are kept."""
-        from pathalg.loading.checkpoint import assemble, parse_device, parse_dtype
+        from pathalg.loading.checkpoint import parse_device, parse_dtype
 
         origin = self.origin
         key = parse_dtype(dtype or origin.dtype), parse_device(origin.device if device is None else device)
         if key not in self._weights:
-            stored = origin.tensors()  # first, so that a refusal does not cost the weights that are held
+            if self._weights and not self.network.is_derived:
+                origin.tensors()  # a refusal must not cost the weights that are held
             self._weights.clear()
-            self._weights[key] = assemble(origin.plan, stored, self.name, *key)
+            self._weights[key] = origin.assembled(*key)
         return replace(self._weights[key], dictionaries=self.dictionaries)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Derived weights hold functions, which cannot be pickled, so a copy derives its own."""
+        return vars(self) | {"_weights": {}} if self.has_weights and self.network.is_derived else vars(self)
+
+    def need_named_weights(self, what: str) -> None:
+        if self.network.is_derived:
+            raise PathalgError(
+                f"{what} needs named weights such as W_Q and W_O, and {self.name}'s layers are derived from its code, "
+                "which names none: use sum, nodes, rank, explain or patch, or a model from one of the tuned families"
+            )
 
     def with_dictionaries(self, sources: object, hub_options: dict[str, Any]) -> Model:
         """The same model, sharing its weights, with these dictionaries in place of any that it had."""
@@ -180,6 +140,7 @@ class Model:
             raise PathalgError(
                 f"features is {brief(sources)}: give a dictionary's folder or hub name, or a list of them"
             )
+        self.need_named_weights("a dictionary of features")
         dictionaries = read_dictionaries(listed, self.network, self.name, hub_options)
         shapes = tuple(DictionaryShape(d.layer, d.site, d.n_features) for d in dictionaries)
         model = copy.copy(self)
@@ -193,7 +154,11 @@ class Model:
         given = self.origin.tokenizer
         if given is None:
             return None
-        return read_tokenizer(given, self.name) if isinstance(given, Source) else adopt_tokenizer(given)
+        return (
+            read_tokenizer(given, self.name, self.origin.trust_remote_code)
+            if isinstance(given, Source)
+            else adopt_tokenizer(given)
+        )
 
     def need_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -220,7 +185,7 @@ class Model:
         tokenizer = self.any_tokenizer
         if tokenizer is not None and tokenizer.bos is not None:
             return tokenizer.bos
-        named = self.origin.config.fields.get("bos_token_id", self.origin.plan.bos)
+        named = self.origin.config.fields.get("bos_token_id", self.origin.default_start_token)
         return named if type(named) is int and 0 <= named < self.network.d_vocab else None
 
     def default_bos(self) -> int | None:
@@ -234,7 +199,7 @@ class Model:
             return bos if config.get("default_prepend_bos", True) else None
         if bos is None or tokenizer is None or tokenizer.adds_bos:
             return bos
-        if tokenizer.bos is None and (tokenizer.disowns_bos or self.origin.plan.bos is None):
+        if tokenizer.bos is None and (tokenizer.disowns_bos or self.origin.default_start_token is None):
             return None
         end = config.get("eos_token_id") if tokenizer.eos is None else tokenizer.eos
         return bos if bos == end or tokenizer.token(bos) == "<|endoftext|>" else None
@@ -243,3 +208,12 @@ class Model:
         """A file beside a local tokenizer, where bundled models keep their corpus's counts and held-out text."""
         source = self.origin.tokenizer
         return source.find(name) if isinstance(source, Source) and source.folder else None
+
+
+def _made_of(shape: Shape) -> str:
+    kinds = Counter(layer.kind for layer in shape.layers if not layer.carries)
+    alike = len({layer.n_units for layer in shape.of("head")}) <= 1
+    if alike and kinds.keys() <= {HEAD, MLP} and set(kinds.values()) <= {shape.n_layers}:
+        return f"of {counted(shape.n_heads, 'head')} and {'an MLP' if shape.mlp else 'no MLPs'}"
+    counts = kinds | Counter({HEAD: len(shape.heads)})
+    return "with " + ", ".join(f"{n} {kind.noun if n == 1 else kind.plural}" for kind, n in counts.items())

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from pathalg.errors import PathalgError
 from pathalg.files import reason
+from pathalg.layers.derived.tracing import call
 from pathalg.layers.network import Attention
 from pathalg.layers.transformer import final_stream, logits
 from pathalg.layers.weights import Weights
@@ -51,7 +52,7 @@ def own_logits(model: Any, ids: list[int], device: torch.device) -> Tensor:
     # Given no mask, TransformerLens takes a token with the id of its padding for padding.
     mask = {"attention_mask": torch.ones_like(tokens)} if hasattr(model, "cfg") else {}
     with _ready_to_compare(model), torch.compiler.set_stance("force_eager"), _InFloat32():
-        output = model(tokens, **mask)
+        output = model(tokens, **mask) if mask or not hasattr(model, "can_generate") else call(model, tokens)
     if not isinstance(output, Tensor):
         output = output[0] if isinstance(output, tuple) else output.logits
     return output[0]
@@ -69,15 +70,23 @@ def _ready_to_compare(model: Any) -> Iterator[None]:
 
         for module in {*model.modules(), *inner.modules()}:
             set_aside(module, "training", False)
-            config = vars(module).get("config")
-            if re.search("flash|flex", str(getattr(config, "_attn_implementation_internal", ""))):
-                set_aside(config, "_attn_implementation_internal", "eager")
+        with_plain_attention(inner, set_aside)
         yield
 
 
+def with_plain_attention(model: Any, change: Callable[[object, str, object], None] = setattr) -> None:
+    for module in model.modules():
+        config = vars(module).get("config")
+        if re.search("flash|flex", str(getattr(config, "_attn_implementation_internal", ""))):
+            change(config, "_attn_implementation_internal", "eager")
+
+
 def disagreement(weights: Weights, ids: list[int], theirs: Tensor) -> float:
-    """The largest gap between our logits and `theirs`, as a share of the spread of the logits at its position."""
-    ours = logits(weights.network, final_stream(weights, [ids]))[0]
+    return gap_between(logits(weights.network, final_stream(weights, [ids]))[0], theirs)
+
+
+def gap_between(ours: Tensor, theirs: Tensor) -> float:
+    """The largest gap between two sets of logits, as a share of the spread of the logits at its position."""
     if ours.shape != theirs.shape:
         return float("inf")
     gap = ours - theirs.to(ours)

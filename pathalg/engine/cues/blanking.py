@@ -31,7 +31,7 @@ def sensitivities(shape: Shape, scorer: Scorer) -> Tensor:
     """
     measure, rows = LogProbability(), rows_of([scorer.row], scored=True)
     graph = lower(shape, CONTRAST, extras_of(rows, measure))
-    batch, kept = Batch(scorer.weights, graph, rows, measure, whole=True), _AtTheInput()
+    batch, kept = Batch(scorer.weights, graph, rows, measure, all_slots=True), _AtTheInput()
     sweep_backward(Transitions(Binding(select(graph, None), batch.templates), batch), kept)
     return kept.covector[..., : scorer.weights.network.d_model].sum((0, 1, 2)).norm(dim=-1)
 

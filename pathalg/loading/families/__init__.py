@@ -64,8 +64,8 @@ def blueprint(config: Settings) -> Blueprint:
         for key in unknown_fields(config, kind):
             config.refuse(f"the config field {brief(key)}")
     if plan is None or config.refusals:
-        repair = "Use a dense, unquantised, pre-norm decoder: docs/models.md lists them"
+        repair = "Load it by its folder or name, or as a transformers model, so that its own code can be followed"
         if kind is None:
             repair = "If TransformerLens converted this model, load it by its hub name instead"
-        raise NoFamily(f"{config.name} has what pathalg does not support: {'; '.join(config.refusals)}. {repair}")
+        raise NoFamily(f"{config.name} has what no family file reads: {'; '.join(config.refusals)}. {repair}")
     return plan
