@@ -11,6 +11,7 @@ from pathalg.analyses.explanation.groups import (
     LEAST_SHARE,
     MAX_GROUPS,
     NodeGroup,
+    by_what_they_write,
     found_groups,
     given_groups,
     given_words,
@@ -18,15 +19,15 @@ from pathalg.analyses.explanation.groups import (
 )
 from pathalg.analyses.explanation.result import GROUPS, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
+from pathalg.analyses.explanation.survey import Survey
 from pathalg.analyses.explanation.verdict import NEAR_ZERO, opposing, verdict
 from pathalg.analyses.explanation.words import Describer
 from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
 from pathalg.engine.answers import by_answer, has_long_answers
-from pathalg.engine.nodes import NodeValue, NodeValues, node_sums
+from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import Run, checked_run, standard_error
 from pathalg.engine.tracing import explainable, with_cues
-from pathalg.engine.transitions import Binding
 from pathalg.isolation import plain_torch
 from pathalg.model.nodes import node_of, word
 from pathalg.paths.positions import Resolution
@@ -106,14 +107,16 @@ def explain(
     everything, resolution = select(graph, None), Resolution("name", run.executor.templates)
 
     with counter("explaining", 3 + check) as advance:
-        sums, totals = node_sums(run, Binding(everything, resolution.templates), resolution, everything=True)
-        run.audit(totals)
-        nodes = NodeValues(sums.without_embeddings(), len(run.rows))
-        effect = Effect.of(run, totals, nodes)
-        large = large_nodes(nodes, LEAST_SHARE * abs(effect.scale))
-        chosen = given_groups(words, nodes, resolution) if words else found_groups(large, graph.rule.name, count)
+        survey = Survey(run, everything, resolution)
+        run.audit(survey.totals)
+        effect = Effect.of(run, survey.totals, survey.nodes)
+        large, writes = (large_nodes(sums, LEAST_SHARE * abs(effect.scale)) for sums in (survey.nodes, survey.writes))
+        if words:
+            chosen = given_groups(words, survey.nodes, resolution)
+        else:
+            chosen = found_groups(by_what_they_write(large, writes), graph.rule.name, count)
         advance()
-        found = route_values(run, everything, [group.word for group in chosen])
+        found = route_values(run, survey, [group.word for group in chosen])
         routes = _largest_routes(found, chosen, effect, top)
         advance()
         describer = Describer(run, chosen, found.first_row)

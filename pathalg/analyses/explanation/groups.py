@@ -17,6 +17,7 @@ from pathalg.paths.positions import Resolution, label_order
 MAX_GROUPS = 10
 LEAST_SHARE = 0.04  # of the effect, for a node to join a group
 MAX_MEMBERS = 16
+LAST = (-1, "end")  # what the last token is called. No path goes from there to an earlier one
 EXPERTS_INPUT, ROUTER = "x", "r"  # a mixture's ports
 
 
@@ -52,6 +53,17 @@ def _is_rest_of_stream(node: NodeValue) -> bool:
     return node_of(node.item).on_stream and not node_of(node.item).is_numbered_part
 
 
+def by_what_they_write(nodes: Sequence[NodeValue], writes: Sequence[NodeValue]) -> list[NodeValue]:
+    """Large nodes, largest first, where a head has the value of its own output if that is larger than its total or of
+    the other sign. Later heads may undo what a head writes, and it still belongs with those that write the same."""
+    chosen = {(node.item, node.position): node for node in nodes}
+    for own in writes:
+        total = chosen.get((own.item, own.position))
+        if total is None or own.value / total.value > 1 or own.value / total.value < 0:
+            chosen[own.item, own.position] = own
+    return sorted(chosen.values(), key=lambda node: -abs(node.value))
+
+
 def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[NodeGroup]:
     """The heaviest groups of like nodes, lettered from input to output."""
     alike: dict[Hashable, list[NodeValue]] = defaultdict(list)
@@ -63,23 +75,17 @@ def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[Node
     for members in candidates[:count]:
         pattern = _as_word(members, rule)
         groups.append(NodeGroup("", pattern, parse_word(pattern, ""), members))
-    groups.sort(key=lambda group: group.depth)
+    groups.sort(key=lambda group: (group.nodes[0].position in LAST, group.depth))
     return [replace(group, name=letter) for letter, group in zip(ascii_uppercase, groups, strict=False)]
 
 
 def _job(node: NodeValue) -> Hashable:
-    """What the nodes of a group share: the place, and unless they are whole MLPs, the sign and the port or kind.
+    """What the nodes of a group share: the place, the kind and the port, and unless they are whole MLPs, the sign.
 
     All the tokens on the way from a change to the end are one place, since what stops at any of them is being relayed.
     """
-    assert isinstance(node.item, Step)
-    component = node.item.node
-    place = "between" if node.position == "after" else node.position
-    if component.is_head:
-        return place, node.value > 0, node.item.port
-    if component.is_numbered_part:
-        return place, node.value > 0, component.kind
-    return place, component.whole.kind.letter, node.item.port
+    kind, place = like_kind(node_of(node.item)), "between" if node.position == "after" else node.position
+    return place, kind, side_port(node.item), kind == MLP or node.value > 0
 
 
 def like_kind(node: Node) -> Kind:
@@ -90,7 +96,11 @@ def like_kind(node: Node) -> Kind:
 
 def side_port(item: Item) -> str:
     """The port that tells a step's job apart. The experts' input is a mixture's main one, and does not."""
-    return item.port if isinstance(item, Step) and item.port != EXPERTS_INPUT else ""
+    return "" if _port(item) == EXPERTS_INPUT else _port(item)
+
+
+def _port(item: Item) -> str:
+    return item.port if isinstance(item, Step) else ""
 
 
 def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:
@@ -101,7 +111,7 @@ def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:
 
     def continues(last: NodeValue, node: NodeValue) -> bool:
         below = node_of(last.item)
-        next_up = Step(replace(below, layer=below.layer + 1))
+        next_up = Step(replace(below, layer=below.layer + 1), _port(last.item))
         return below.kind.numbers == 1 and node.item == next_up and last.position == node.position
 
     runs: list[list[NodeValue]] = []
@@ -111,7 +121,8 @@ def _as_word(nodes: Sequence[NodeValue], rule: str) -> str:
         else:
             runs.append([node])
     names = [
-        f"{first.item}-{node_of(rest[-1].item).layer}@{first.position}"
+        f"{node_of(first.item)}-{node_of(rest[-1].item).layer}{':' * bool(_port(first.item))}{_port(first.item)}"
+        f"@{first.position}"
         if rest
         else word(first.item, rule, first.position)
         for first, *rest in runs

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
+from pathalg.analyses.explanation.groups import LAST
 from pathalg.analyses.explanation.printing import COLUMNS, few
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.analyses.explanation.summary import percent
@@ -161,5 +162,5 @@ def side_by_side(first: Explanation, second: Explanation) -> GroupComparison:
 
 
 def _job(group: Group, total: float) -> _Job:
-    place = "last" if group.position in (-1, "end") else "changed" if group.position == "changed" else "between"
+    place = "last" if group.position in LAST else "changed" if group.position == "changed" else "between"
     return _Job(place, group.kind, group.port or "", 1 if group.value * total >= 0 else -1)

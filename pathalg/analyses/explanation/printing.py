@@ -18,20 +18,22 @@ if TYPE_CHECKING:
 LINES, COLUMNS = 40, 100  # one screen
 MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
 FEW_MEMBERS = 6
+SIZES = ((3, 8), (2, 8), (1, 8), (1, 5), (1, 3), (0, 3))  # lines about each group's attention, and routes
 MUCH = 0.2  # of the effect, for what lies outside the groups to be described unasked
 LONGEST_HEADING = 2 * COLUMNS - 30  # characters, which fold into two lines
 
 
 def screen(explanation: Explanation) -> str:
-    """With as many lines about attention as fit."""
-    for looks in reversed(range(LOOKS_SHOWN + 1)):
-        text = "\n\n".join(table.text() for table in tables(explanation, looks))
+    """With as many routes, and lines about attention, as fit. Routes that were asked for are all listed."""
+    was_asked = len(explanation.routes) > SIZES[0][1] or any(route.patched is not None for route in explanation.routes)
+    for looks, routes in [(looks, None) for looks, _ in SIZES if looks] if was_asked else SIZES:
+        text = "\n\n".join(table.text() for table in tables(explanation, looks, routes))
         if text.count("\n") < LINES:
             break
     return text
 
 
-def tables(explanation: Explanation, looks: int = LOOKS_SHOWN) -> list[Table]:
+def tables(explanation: Explanation, looks: int = LOOKS_SHOWN, routes: int | None = None) -> list[Table]:
     question = explanation.question
     heading = question.lines(_effect(explanation), explanation.total)
     if (question.rows == 1 or question.has_one_prompt) and question.target == quoted(
@@ -45,7 +47,10 @@ def tables(explanation: Explanation, looks: int = LOOKS_SHOWN) -> list[Table]:
     is_audit, much_outside = explanation.within is not None, abs(explanation.ungrouped) > MUCH * abs(explanation.scale)
     outside = _outside_lines(explanation) if is_audit or much_outside or explanation.verdict == SPREAD_THIN else []
     below = [*outside, "A route is the paths that cross just those groups. For the key, patterns and more: --details."]
-    return [*_opening(explanation, above, rows, [], brief=True), Table([], _route_rows(explanation), below, COLUMNS)]
+    return [
+        *_opening(explanation, above, rows, [], brief=True),
+        Table([], _route_rows(explanation, routes), below, COLUMNS),
+    ]
 
 
 def details(explanation: Explanation) -> str:
@@ -126,7 +131,7 @@ def _group_rows(explanation: Explanation, looks: int, members: int, both_patches
     return rows
 
 
-def _route_rows(explanation: Explanation) -> list[Record]:
+def _route_rows(explanation: Explanation, most: int | None = None) -> list[Record]:
     def row(name: str, value: float, i: int | None = None, route: Route | None = None) -> Record:
         error = route.standard_error if route else None
         return {
@@ -138,10 +143,10 @@ def _route_rows(explanation: Explanation) -> list[Record]:
             "route": name,
         }
 
-    rows = [
-        row(route_label(explanation, route), route.value, i, route) for i, route in enumerate(explanation.routes, 1)
-    ]
-    return rows + [row("all other routes", explanation.remainder)] * explanation.has_remainder
+    listed, unlisted = explanation.routes[:most], explanation.routes[most:] if most else []
+    rows = [row(route_label(explanation, route), route.value, i, route) for i, route in enumerate(listed, 1)]
+    rest = explanation.remainder + sum(route.value for route in unlisted)
+    return rows + [row("all other routes", rest)] * (explanation.has_remainder or bool(unlisted))
 
 
 def _sum_lines(explanation: Explanation) -> list[str]:
