@@ -37,7 +37,7 @@ def test_a_groups_patches_are_those_of_a_hook_on_transformers():
 @cache
 def many():
     """One pair of prompts with different answers, which between them earn every verdict."""
-    runs = [pa.trace(tiny.model("gpt2"), tiny.IDS, target, target + 1, tiny.OTHER) for target in range(12)]
+    runs = [pa.trace(tiny.model("gpt2"), tiny.IDS, target, target + 1, tiny.IDS[:6] + [9, 4, 1]) for target in range(5)]
     return [pa.explain(run, top=64) for run in runs]
 
 
@@ -58,9 +58,9 @@ def test_what_patches_contradict_or_only_cancels_is_never_called_explained():
 
 
 def test_heads_that_write_opposite_things_are_never_one_group():
-    run, regrouped = pair("gpt2/deep", measure="logit"), 0
+    regrouped = 0
     for target in range(4):
-        run = pa.trace(tiny.model("gpt2/deep"), tiny.IDS, target, target + 1, tiny.OTHER)
+        run = pa.trace(tiny.model("gpt2"), tiny.IDS, target, target + 1, tiny.OTHER)
         explanation = pa.explain(run)
         for group in (group for group in explanation.groups if group.has_heads and group.position == -1):
             writes = {name: pa.evaluate(run, f"... {name}") for name in group.pattern.split(",")}

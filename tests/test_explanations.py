@@ -64,6 +64,19 @@ def test_flows_equal_enumeration(name):
     assert dict.fromkeys(expected, 0.0) | found == pytest.approx(expected, abs=1e-8)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "olmo2/narrow"])
+@pytest.mark.parametrize("baseline", [tiny.OTHER, [5, 9, 8, 2, 9, 4, 13, 6]], ids=["equal", "unequal"])
+def test_routes_and_flows_are_the_same_wherever_the_sweeps_meet(name, baseline, monkeypatch):
+    """The tests above check them against enumeration, with the backward sweep alone."""
+    run, found = pa.trace(tiny.model(name), tiny.IDS, 3, 4, baseline), []
+    for cut in (0, 1, 4, 5):
+        monkeypatch.setattr("pathalg.analyses.explanation.routes.cheapest_cut", lambda _, cut=cut: cut)
+        explanation = pa.explain(run, names=NAMES, top=16)
+        routes = {route.pattern: route.value for route in explanation.routes}
+        found.append(routes | {(f["from"], f["to"], f["port"]): f["value"] for f in explanation.flows})
+        assert found[-1] == pytest.approx(found[0], abs=1e-9)
+
+
 @pytest.mark.parametrize("name", [*tiny.NARROW, "gpt2/deep", "olmo2/narrow"])
 def test_found_routes_add_up_and_equal_their_patterns(name):
     run = pair(name)

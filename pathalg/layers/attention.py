@@ -10,6 +10,8 @@ logarithmic mean of the two patterns and a bar for the mean of the two runs:
 """
 
 from collections.abc import Callable, Collection
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -155,7 +157,7 @@ class AttentionMap(LinearLayer):
         self.norm = NormMap.at(weights.norm, x, rule)
         # The map of an absent norm never looks at its input, so x stands in for what would have to be copied.
         self.out_norm = NormMap.at(weights.out_norm, slots.tail(cache["branch"]) if weights.out_norm else x, rule)
-        self.read = self._keeping_flag() if slots.flagged else self.norm
+        self.read = _keeping_flag(self.norm) if slots.flagged else self.norm
         self.out = writing(self.out_norm, slots)
         mean_rotary = None if weights.rotary is None else slots.rotary(weights.rotary).of(ALL, start).mean()
         self.projections = {
@@ -231,6 +233,20 @@ class AttentionMap(LinearLayer):
     def write_each(self, z: Tensor, units: Tensor) -> Tensor:
         return self.out(times_each(z, self.real.W_O, units))
 
+    def from_position(self, first: int) -> "AttentionMap":
+        later = copy(self)
+        later.slots = replace(self.slots, start=self.slots.start + first)
+        later.norm, later.out_norm = self.norm.from_position(first), self.out_norm.from_position(first)
+        later.read = _keeping_flag(later.norm) if self.slots.flagged else later.norm
+        later.out = writing(later.out_norm, later.slots)
+        later.projections = {port: projection.from_position(first) for port, projection in self.projections.items()}
+        later.q, later.A = self.q[:, first:], self.A[..., first:, first:]
+        if "q" in self.ports:
+            later.L, later.v_tilde = self.L[..., first:, :], self.v_tilde[:, first:]
+        if self.slots.flagged:
+            later.z_per_flag = self.z_per_flag[:, first:]
+        return later
+
     def constant(self) -> Tensor:
         """What the layer writes when the stream is zero. A's rows sum to 1, so a constant value passes unchanged."""
         return self.out_norm.affine(affine(self.real.weights.o, self.port_constant("v").flatten(-2)))
@@ -293,12 +309,6 @@ class AttentionMap(LinearLayer):
     def _reads_flag(self, port: str) -> bool:
         return self.slots.flagged and port == "k"
 
-    def _keeping_flag(self) -> Transposable:
-        return Transposable(
-            lambda x: torch.cat([self.norm(x[..., :-1]), x[..., -1:]], -1),
-            lambda g: torch.cat([self.norm.back(g[..., :-1]), g[..., -1:]], -1),
-        )
-
     def _flag_back(
         self, g: Tensor, gz: Tensor, port: str, heads: Tensor | slice, gather: Callable[[Tensor], Tensor]
     ) -> Tensor:
@@ -306,6 +316,13 @@ class AttentionMap(LinearLayer):
         if not self._reads_flag(port):
             return F.pad(g, (0, 1)) if self.slots.flagged else g
         return torch.cat([g, gather(torch.linalg.vecdot(gz, self.z_per_flag[:, :, heads]))[..., None]], -1)
+
+
+def _keeping_flag(norm: NormMap) -> Transposable:
+    return Transposable(
+        lambda x: torch.cat([norm(x[..., :-1]), x[..., -1:]], -1),
+        lambda g: torch.cat([norm.back(g[..., :-1]), g[..., -1:]], -1),
+    )
 
 
 def _with_flag(x: Tensor, flag: Tensor) -> Tensor:

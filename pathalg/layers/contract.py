@@ -124,6 +124,11 @@ class LinearLayer(ABC):
     def write_each(self, z: Tensor, units: Tensor) -> Tensor:
         return self.write(self._in_units(z, units))
 
+    def from_position(self, first: int) -> LinearLayer:
+        """The same maps, for vectors that hold only the positions from `first` on. Nothing comes from earlier ones,
+        and what a transpose sends to them is left out."""
+        return _Later(self, first)
+
     def _in_units(self, z: Tensor, units: Tensor) -> Tensor:
         """[n, batch, pos, d] -> [n, batch, pos, unit, d], with zero in all units but each vector's own."""
         if len(self.members) <= 1:
@@ -131,6 +136,36 @@ class LinearLayer(ABC):
         spread = z.new_zeros(*z.shape[:3], len(self.members), z.shape[-1])
         spread[torch.arange(len(z), device=z.device), :, :, units] = z
         return spread
+
+
+class _Later(LinearLayer):
+    """Any layer's maps from one position on, by way of zeros at the earlier ones."""
+
+    def __init__(self, whole: LinearLayer, first: int) -> None:
+        self.whole, self.first, self.members, self.ports = whole, first, whole.members, whole.ports
+        self.read = Transposable(on_later_positions(whole.read, first), on_later_positions(whole.read.back, first))
+
+    def project(self, x: Tensor, port: str) -> Tensor:
+        return on_later_positions(lambda x: self.whole.step(x, port), self.first)(x)
+
+    def step_back(self, gz: Tensor, port: str) -> Tensor:
+        return on_later_positions(lambda gz: self.whole.step_back(gz, port), self.first)(gz)
+
+    def write(self, z: Tensor) -> Tensor:
+        return on_later_positions(self.whole.write, self.first)(z)
+
+    def write_back(self, g: Tensor) -> Tensor:
+        return on_later_positions(self.whole.write_back, self.first)(g)
+
+
+def on_later_positions(linear: Callable[[Tensor], Tensor], first: int) -> Callable[[Tensor], Tensor]:
+    """A map of tensors [n, batch, pos, ...], for those that lack the positions before `first`."""
+
+    def restricted(x: Tensor) -> Tensor:
+        parts = x.split(max(1, 8 * VECTORS_AT_ONCE // (x.shape[1] * (first + x.shape[2]))))
+        return torch.cat([linear(F.pad(part, (0, 0) * (x.ndim - 3) + (first, 0)))[:, :, first:] for part in parts])
+
+    return restricted
 
 
 def _transposed(linear: Callable[[Tensor], Tensor], zero: Tensor, g: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class MlpMap(LinearLayer):
     def __init__(
         self, real: Mlp, norm: NormMap, slopes: list[tuple[Tensor, Tensor]], out_norm: NormMap, slots: Slots
     ) -> None:
-        self.real, self.members, self.slopes = real, real.members, slopes
+        self.real, self.members, self.slopes, self.slots = real, real.members, slopes, slots
         self.norm, self.out_norm, self.W_out = norm, out_norm, real.weights.down.weight
         self.read, self.out = reading(norm, slots), writing(out_norm, slots)
 
@@ -136,6 +136,10 @@ class MlpMap(LinearLayer):
 
     def write_back(self, g: Tensor) -> Tensor:
         return self.out.back(g)[..., None, :]
+
+    def from_position(self, first: int) -> "MlpMap":
+        slopes = [(W, slope[:, first:].contiguous()) for W, slope in self.slopes]
+        return MlpMap(self.real, self.norm.from_position(first), slopes, self.out_norm.from_position(first), self.slots)
 
     def constant(self) -> Tensor:
         """What the MLP writes when the stream is zero."""
@@ -196,6 +200,9 @@ class NeuronMap(LinearLayer):
 
     def write_each(self, z: Tensor, units: Tensor) -> Tensor:
         return self.whole.out(z * rows_of(self.whole.W_out.T, units, z)[:, None, None])
+
+    def from_position(self, first: int) -> "NeuronMap":
+        return NeuronMap(self.whole.from_position(first))
 
     def _of(self, units: Tensor, like: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each neuron's input weights [n, 1, 1, d_model] and slope [n, batch, pos, 1]."""

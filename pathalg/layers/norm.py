@@ -73,6 +73,10 @@ class NormMap:
         scale, mean, pull = (None if t is None else t[..., heads, :] for t in (self.scale, self.mean, self.pull))
         return replace(self, scale=scale, mean=mean, pull=pull)
 
+    def from_position(self, first: int) -> NormMap:
+        scale, mean, pull = (None if t is None else t[:, first:] for t in (self.scale, self.mean, self.pull))
+        return replace(self, scale=scale, mean=mean, pull=pull)
+
     def _symmetric_part(self, x: Tensor, own: bool = False) -> Tensor:
         """The result is a new tensor whenever there is a norm, so its gain and centring can be applied in place.
         `own` says that x is new already, and may be overwritten."""

@@ -1,5 +1,6 @@
 """W_Q, W_K or W_V with any norm on its result: the real projection, and its linear map."""
 
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -102,6 +103,12 @@ class ProjectionMap:
         groups = heads // self.real.group
         g = self.norm.of_heads(groups).back(g if self.rotary is None else self.rotary.back(g))
         return times_each(g[0].movedim(2, 0), self.by_group.mT, groups)
+
+    def from_position(self, first: int) -> "ProjectionMap":
+        later = copy(self)
+        later.norm = self.norm.from_position(first)
+        later.rotary = None if self.rotary is None else self.rotary.of(slice(None), first)
+        return later
 
     def _rotated(self, x: Tensor) -> Tensor:
         return x if self.rotary is None else self.rotary(x)

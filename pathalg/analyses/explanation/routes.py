@@ -113,8 +113,8 @@ def _written(transitions: Transitions, total: AllPaths, marks: Marks, n_groups: 
         written = written if maps.carry is None else maps.carry(written)
         for sources in maps.sources:
             written[-1:] += sources.write(written.new_ones(1, 1, 1, 1))
-        for block, port in ((block, port) for block in maps.blocks for port in block.ports if (block, port) in marks):
-            for j, member in _members(marks[block, port], n_groups):
+        for (block, port), sets in marks.items():
+            for j, member in _members(sets, n_groups) if block in maps.blocks else ():
                 written[j] += block.write((total.z(block, port) * member[..., None])[None])[0]
     return written
 
