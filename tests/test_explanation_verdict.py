@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import tiny
 import torch
-from explained import pair
+from explained import MIXED, pair
 
 import pathalg as pa
 
@@ -32,6 +32,16 @@ def test_a_groups_patches_are_those_of_a_hook_on_transformers():
     group, _ = pa.explain(pair(), names={"early": "m0@3", "late": "1.0:q,m1@-1"}).groups
     assert (group.patch_effect, group.restore_effect) == pytest.approx((taken_out, put_back), abs=1e-4)
     assert group.patched == pytest.approx((put_back - taken_out) / 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("at_once", [1, 2048])
+def test_groups_patched_together_are_patched_as_they_are_alone(at_once, monkeypatch):
+    monkeypatch.setattr("pathalg.analyses.explanation.patches.VECTORS_AT_ONCE", at_once)
+    run = pa.trace(tiny.model("gpt2"), **MIXED | {"baseline": [*MIXED["baseline"][:3], [3, 2, 2, 1, 1, 5]]})
+    names = {"a": "0.0:q@changed,0.1", "b": "m0@after,m1.2", "c": "1._:k@-1", "idle": "m1@0"}
+    for group in pa.explain(run, names=names).groups:
+        alone = [pa.patch(run, group, restore=restore).effect for restore in (False, True)]
+        assert [group.patch_effect, group.restore_effect] == pytest.approx(alone, abs=1e-9)
 
 
 @cache

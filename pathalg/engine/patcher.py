@@ -18,7 +18,7 @@ from pathalg.engine.replacements import INSIDE, OUTSIDE, Recording, after_carry
 from pathalg.engine.transitions import Transitions, needed, route
 from pathalg.layers.contract import Component, Linearised, padded_to
 from pathalg.model.nodes import TOK
-from pathalg.paths.lattice import DEAD, State, sweep
+from pathalg.paths.lattice import State, sweep
 
 
 class _Streams(NamedTuple):
@@ -30,6 +30,11 @@ class _Streams(NamedTuple):
 
 def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
     """[batch, pos, d_model]: the last stream of the patched model."""
+    return runs.streams[-1][OUTSIDE] if transitions.lattice.empty else patched_streams(transitions, runs)[0]
+
+
+def patched_streams(transitions: Transitions, runs: Recording) -> Tensor:
+    """The same for each set that the lattice's last stage has a state for."""
     lattice = transitions.lattice
 
     def stage(n: int, states: Sequence[State], below: _Streams) -> _Streams:
@@ -57,7 +62,7 @@ def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
         return _Streams(torch.cat([runs.streams[n], new]), places)
 
     streams, places = sweep(lattice, stage, _Streams(runs.streams[0], []), lattice.top)
-    return streams[places[DEAD if lattice.empty else lattice.states[-1][0].skip]]
+    return streams[[places[state.skip] for state in lattice.states[-1]]]
 
 
 def _all_inside(state: State, has_skip: bool, places_below: list[int]) -> bool:
@@ -79,23 +84,29 @@ def _outputs(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor, 
         table, recorded, side = table[:, uneven], recorded[uneven], side[uneven]
         z = route(zs[:, None], side[:, classes])[:, 0]
         if not bool(recorded.all()):
-            z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, classes, streams))
+            z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, recorded, classes, streams))
         result[uneven] = padded_to(part.component.write(z), outs.shape[-1])
     return result
 
 
-def _computed(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor) -> Tensor:
-    """z [state, batch, pos, unit, d], by the real component."""
-    component, ports = part.component, {}
-    for port, places in zip(component.ports, table, strict=True):
+def _computed(part: Linearised, table: Tensor, recorded: Tensor, classes: Tensor, streams: Tensor) -> Tensor:
+    """z [state, batch, pos, unit, d], by the real component, where it is not `recorded`.
+
+    Keys and values depend on the class of the position that is written, not on their own. So the component runs once
+    for each distinct choice of inputs, [port, unit], that some state makes at some class.
+    """
+    present = torch.zeros_like(recorded[0, :, 0]).index_fill_(0, classes.flatten(), True)
+    wanted = ~recorded.all(-1) & present  # [state, class]
+    if not bool(wanted.any()):
+        return streams.new_zeros(())
+    choices, which = table.movedim(0, 2)[wanted].unique(dim=0, return_inverse=True)
+    inputs = {}
+    for port, places in zip(part.component.ports, choices.unbind(1), strict=True):
         read, index = needed(places)
-        ports[port] = component.read(streams[read], port, part.slots)[:, None], index
-    # Keys and values depend on the class of the position that is written, not on their own.
-    z = streams.new_zeros(())
-    for c in classes.unique().tolist():
-        inputs = {port: route(x, index[:, c, None, None])[:, 0] for port, (x, index) in ports.items()}
-        z = torch.where((classes == c)[..., None, None], component.combine(inputs, part.slots, part.shared), z)
-    return z
+        inputs[port] = route(part.component.read(streams[read], port, part.slots)[:, None], index[:, None, None])[:, 0]
+    z = part.component.combine(inputs, part.slots, part.shared)
+    choice = torch.zeros_like(table[0, ..., 0]).masked_scatter_(wanted, which)
+    return route(z[:, None], choice[:, classes, None])[:, 0]
 
 
 def edge_patched_stream(batch: Batch, table: EdgeTable, joined: Tensor, runs: Recording) -> Tensor:

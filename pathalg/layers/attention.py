@@ -107,7 +107,13 @@ class Attention(Layer):
                 self.place(inputs[port][..., : self.weights.d_head], port, slots, run, slots.start) for port in "qk"
             )
             offsets = slots.score_offsets(self.weights.window)[run, ..., slots.start :, :]
-            return self.attend(q, after_shared("k", k), after_shared("v", inputs["v"]), offsets)["z"]
+            k, v = after_shared("k", k), after_shared("v", inputs["v"])
+            if self.weights.cap is not None:
+                return self.attend(q, k, v, offsets)["z"]
+            by_head = (x.transpose(2, 3).flatten(0, 1) for x in (q, self.comparable(k), v))
+            mask = offsets.expand(len(q), -1, -1, -1, -1).flatten(0, 1)
+            z = F.scaled_dot_product_attention(*by_head, mask, scale=self.weights.scale)
+            return z.unflatten(0, q.shape[:2]).transpose(2, 3)
 
         if not slots.unequal:
             return with_positions_of(0)

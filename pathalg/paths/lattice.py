@@ -143,6 +143,24 @@ def with_all_paths(lattice: Lattice) -> Lattice:
     return replace(lattice, states=tuple(layers))
 
 
+def side_by_side(lattices: Sequence[Lattice]) -> Lattice:
+    """One lattice whose last stage has a state for each of several sets, in order. They must have the same stages and
+    classes, and share the states that are equal."""
+    first, layers = lattices[0], []
+    renamed: list[list[int]] = [[DEAD] for _ in lattices]  # each one's states below; the last entry is DEAD's
+    for n in range(first.top + 1):
+        distinct: dict[State, int] = {}
+        own = [
+            [State(below[s.skip], s.sources, tuple(below[i] for i in s.steps)) for s in lattice.states[n]]
+            for lattice, below in zip(lattices, renamed, strict=True)
+        ]
+        renamed = [[*(distinct.setdefault(state, len(distinct)) for state in states), DEAD] for states in own]
+        layers.append(tuple(distinct))
+    nothing = State(DEAD, (False,) * len(first.stages[-1].sources) * first.n_classes, ())
+    layers[-1] = tuple(states[0] if states else nothing for states in own)
+    return replace(first, states=tuple(layers))
+
+
 def _cut(stage: Stage, names: Sequence[Name]) -> Stage:
     def pieces(node: Node) -> Iterator[Node]:
         if not node.is_part:

@@ -17,6 +17,7 @@ from pathalg.analyses.explanation.groups import (
     given_words,
     large_nodes,
 )
+from pathalg.analyses.explanation.patches import group_patches
 from pathalg.analyses.explanation.result import GROUPS, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.survey import Survey
@@ -191,7 +192,7 @@ def _described(
     run: Run, groups: Sequence[NodeGroup], describer: Describer, found: Routes, effect: Effect
 ) -> list[Group]:
     means = found.values.mean(0).tolist()
-    patches = both_ways(run, [run.select(f"through {group.pattern}") for group in groups])
+    patches = group_patches(run, [group.pattern for group in groups])
     described = []
     for j, patch in enumerate(patches):
         value = sum(mean for bits, mean in enumerate(means) if bits >> j & 1)
