@@ -84,17 +84,18 @@ def _outputs(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor, 
         table, recorded, side = table[:, uneven], recorded[uneven], side[uneven]
         z = route(zs[:, None], side[:, classes])[:, 0]
         if not bool(recorded.all()):
-            z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, recorded, classes, streams))
+            z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, classes, streams))
         result[uneven] = padded_to(part.component.write(z), outs.shape[-1])
     return result
 
 
-def _computed(part: Linearised, table: Tensor, recorded: Tensor, classes: Tensor, streams: Tensor) -> Tensor:
-    """z [state, batch, pos, unit, d], by the real component, where it is not `recorded`.
+def _computed(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor) -> Tensor:
+    """z [state, batch, pos, unit, d], by the real component, where the two runs have not recorded it.
 
     Keys and values depend on the class of the position that is written, not on their own. So the component runs once
     for each distinct choice of inputs, [port, unit], that some state makes at some class.
     """
+    recorded = (table == table[0]).all(0) & (table[0] <= INSIDE)
     present = torch.zeros_like(recorded[0, :, 0]).index_fill_(0, classes.flatten(), True)
     wanted = ~recorded.all(-1) & present  # [state, class]
     if not bool(wanted.any()):
