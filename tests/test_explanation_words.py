@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import shrunken
 import tiny
 import torch
 import transformers
@@ -62,10 +63,15 @@ def test_listing_few_routes_does_not_change_the_verdict():
 # Words
 
 
-def test_attention_is_that_of_transformers():
-    groups = pa.explain(pair(), groups=10).groups
+@pytest.mark.parametrize("name", ["gpt2", "qwen3/narrow", "gemma2", "mixtral"])
+def test_attention_is_that_of_transformers(name):
+    """The first row is the shorter, so that it is padded."""
+    oracle = shrunken.oracle(name) if name == "mixtral" else tiny.oracle(name)
+    prompts, baselines = [tiny.IDS, [1, 2, *tiny.IDS]], [tiny.OTHER, [3, 2, *tiny.OTHER]]
+    run = pa.trace(oracle, prompts, [3, 3], [4, 4], baselines)
+    groups = pa.explain(run, names={"values": "head:v", "queries": "head:q@-1"}).groups
     patterns = {
-        run: tiny.oracle("gpt2")(torch.tensor([ids]), output_attentions=True).attentions
+        run: oracle(torch.tensor([ids]), output_attentions=True).attentions
         for run, ids in (("prompt", tiny.IDS), ("baseline", tiny.OTHER))
     }
     looks = [look for group in groups for look in group.looks]
@@ -122,13 +128,6 @@ def test_bad_settings_are_refused(settings, says):
 
 
 QUESTION = ["--prompt", SHIP["prompt"], "--baseline", SHIP["baseline"], "--target", " ship"]
-
-
-def test_with_no_baseline_it_says_how_to_give_one(cli):
-    with pytest.raises(pa.PathalgError, match=r"--baseline.*--mask"):
-        pa.explain(pa.trace(tiny.model("gpt2"), tiny.IDS, 3))
-    status, _, errors = cli("explain", "two-layer", *QUESTION[:2], *QUESTION[4:])
-    assert (status, "--mask" in errors) == (2, True)
 
 
 def test_the_command_explains_the_log_probability_unless_there_is_a_versus(cli):

@@ -138,6 +138,15 @@ class Attention(Layer):
         z = cache.tensors["z"][:, :, slots.start :].contiguous()
         return Linearised(self, slots, x, slots.tail(cache.out), [block], constants, shared, z)
 
+    def attention_from(self, part: Linearised, position: int) -> Tensor:
+        slots, normed = part.slots, normalise(self.weights.norm, part.x)
+        q, k = (self.projections[port].finish(self.projections[port].raw(normed)) for port in "qk")
+        q, k = self.place(q, "q", slots, ALL, slots.start), self.place(k, "k", slots, ALL, slots.start)
+        k = torch.cat([part.shared["k"].expand(len(k), -1, -1, -1, -1), k], 2)
+        scores = torch.einsum("rbhd,rbkhd->rbhk", q[:, :, position] * self.weights.scale, self.comparable(k))
+        offsets = slots.score_offsets(self.weights.window)[..., slots.start + position, :]
+        return (soft_cap(scores, self.weights.cap) + offsets).softmax(-1)
+
     def _normed(self, x: Tensor, slots: Slots) -> Tensor:
         return normalise(self.weights.norm, x[..., :-1] if slots.flagged else x)
 

@@ -231,6 +231,10 @@ class Component(ABC):
         """`write`, before any `after_branch`."""
         return self.write(z)
 
+    def attention_from(self, part: Linearised, position: int) -> Tensor | None:
+        """[run, batch, head, key]: where heads looked from one position of the tail, if this component has patterns."""
+        return None
+
     def read_each(self, x: Tensor, port: str, slots: Slots) -> Tensor:
         """`read` with n = 1, where x [unit, batch, pos, d_model] has a stream for each unit."""
         return self.read(x, port, slots).diagonal(dim1=0, dim2=3).movedim(-1, 2)[None]

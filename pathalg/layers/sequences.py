@@ -258,6 +258,10 @@ class InSlots(Layer):
             name = self.shape.nodes[0] if self.shape.n_units == 1 else f"layer {self.layer}"
             raise PathalgError(f"the paths through {name} cannot be exact: {self.real.fault(record)}")
 
+    def attention_from(self, part: Linearised, position: int) -> Tensor | None:
+        patterns = self.forward(self.slots.pack(self.x), self.slots).tensors.get("pattern")
+        return None if patterns is None else patterns[..., self.slots.start + position, :]
+
     def activations(self, cache: Cache) -> Tensor:
         return InSlots(self.real.parts(), self.slots).forward(cache.x, self.slots).tensors["z"][0, ..., 0]
 

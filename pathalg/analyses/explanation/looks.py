@@ -23,11 +23,11 @@ class Gaze:
     starts: bool  # the first token is the start token, where heads rest when they find nothing
 
     @staticmethod
-    def of(pattern: Tensor, run: Tokens, slot: int, bos: int | None) -> "Gaze":
-        """`pattern` is [query, key], over slots."""
+    def of(attention: Tensor, run: Tokens, slot: int, bos: int | None) -> "Gaze":
+        """`attention` is [key], over slots."""
         positions = run.positions[: slot + 1]
         slots = [positions.index(position) for position in range(positions[-1] + 1)]
-        weights = pattern.new_zeros(len(slots)).index_add_(0, torch.tensor(positions), pattern[slot, : slot + 1])
+        weights = attention.new_zeros(len(slots)).index_add_(0, torch.tensor(positions), attention[: slot + 1])
         return Gaze(weights, [run.ids[first] for first in slots], slots, run.ids[0] == bos and len(slots) > 1)
 
     def favourite(self, earliest: int) -> int:

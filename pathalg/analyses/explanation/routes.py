@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 import torch
@@ -25,7 +25,8 @@ class FirstRow:
     """What the words about a group are measured on."""
 
     by_slot: Tensor  # [group, slot]: the size of what passes its members there
-    head_slots: dict[tuple[int, Node], int]  # for each group's heads, the slot at which most passes
+    # For each group's heads, the slot at which most passes, and their attention [run, key] from there.
+    attention: dict[tuple[int, Node], tuple[int, Tensor]]
     written: Tensor  # [group, d_vocab]: what its own output adds to the logits
     logits: Tensor  # [run, d_vocab]
 
@@ -64,7 +65,7 @@ def route_values(run: Run, survey: Survey, words: Sequence[Word]) -> Routes:
         by_row.append(batch.by_row(found.values).cpu().double())
         written = _written(transitions, total, marks, n_groups)
         if batch.rows[0] is run.rows[0] and not first_rows:
-            first_rows.append(_first_row(batch, total, marks, written[:-1]))
+            first_rows.append(_first_row(transitions, total, marks, written[:-1]))
         return torch.cat([found.flows, torch.einsum("gbtd,btd->g", written, batch.covector)[:, None]], 1)
 
     rows = _most_rows([[in_class[c] for c in classes] for classes in binding.class_of.values()], n_groups)
@@ -119,7 +120,8 @@ def _written(transitions: Transitions, total: AllPaths, marks: Marks, n_groups: 
     return written
 
 
-def _first_row(batch: Batch, total: AllPaths, marks: Marks, written: Tensor) -> FirstRow:
+def _first_row(transitions: Transitions, total: AllPaths, marks: Marks, written: Tensor) -> FirstRow:
+    batch = transitions.batch
     n_groups, length = len(written), len(batch.examples[0].prompt)
     slots = torch.arange(batch.width) - batch.shifts[0]
     present = (slots >= 0) & (slots < length)
@@ -132,9 +134,24 @@ def _first_row(batch: Batch, total: AllPaths, marks: Marks, written: Tensor) -> 
             by_slot[j, slots[present]] += sizes.sum(-1)[present]
             for unit in sizes.any(0).nonzero()[:, 0].tolist() if block.counts_towards_order else ():
                 by_head[j, block.members[unit]] = by_head.get((j, block.members[unit]), 0) + sizes[:, unit]
-    head_slots = {key: int(slots[int(sizes.argmax())]) for key, sizes in by_head.items()}
+    attention = _attention(transitions, {key: int(sizes.argmax()) for key, sizes in by_head.items()})
 
     examples, positions = (index[:1] for index in batch.first_predictions())
     last = batch.last[:, examples, positions]
     added = as_logits(batch.network, batch.graph.rule, last, written[:, examples, positions])[:, 0]
-    return FirstRow(by_slot, head_slots, added.cpu(), logits(batch.network, last)[:, 0].cpu())
+    return FirstRow(by_slot, attention, added.cpu(), logits(batch.network, last)[:, 0].cpu())
+
+
+def _attention(
+    transitions: Transitions, positions: dict[tuple[int, Node], int]
+) -> dict[tuple[int, Node], tuple[int, Tensor]]:
+    """From each head's position in the tail, in the first example's own slots. Heads with no pattern are left out."""
+    batch, found = transitions.batch, {}
+    parts = [part for maps in transitions.maps for part in maps.parts]
+    padding = batch.shifts[0] + batch.slots.start
+    look = cache(lambda i, position: parts[i].component.attention_from(parts[i], position))
+    for (j, head), position in positions.items():
+        i = next(i for i, part in enumerate(parts) if part.component.members.unit_of(head) is not None)
+        if (weights := look(i, position)) is not None:
+            found[j, head] = position - batch.shifts[0], weights[:, 0, head.index, padding:].cpu()
+    return found

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from pathalg.analyses.attention import row_patterns
 from pathalg.analyses.explanation.groups import NodeGroup, like_kind, side_port
 from pathalg.analyses.explanation.looks import Gaze, mean_weight
 from pathalg.analyses.explanation.result import Group
@@ -15,6 +14,7 @@ from pathalg.analyses.explanation.routes import FirstRow
 from pathalg.analyses.heads import LOOKS, quick_roles
 from pathalg.engine.nodes import NodeValue
 from pathalg.engine.run import Run
+from pathalg.errors import PathalgError
 from pathalg.model.nodes import Node, node_of
 from pathalg.text import quoted, token_labels, unbroken
 from pathalg.types import Record
@@ -106,8 +106,9 @@ class Describer:
         gazes: dict[Node, list[Gaze]] = {}
         alike: dict[tuple[str | None, int, tuple[int, ...], tuple[bool, ...]], list[Node]] = defaultdict(list)
         for head in sizes:
-            if head.is_head and (slot := self.first_row.head_slots.get((j, head))) is not None:
-                gazes[head] = self._gazes(head, slot)
+            if (j, head) in self.first_row.attention:
+                slot, weights = self.first_row.attention[j, head]
+                gazes[head] = self._gazes(weights, slot)
                 favourites = tuple(gaze.favourite(earliest) for gaze in gazes[head])
                 # A mean of much attention and of little would describe neither head.
                 much = tuple(gaze.dwells_on(token) for gaze, token in zip(gazes[head], favourites, strict=True))
@@ -128,17 +129,25 @@ class Describer:
             looks.append(look)
         return looks
 
-    def _gazes(self, head: Node, slot: int) -> list[Gaze]:
+    def _gazes(self, weights: Tensor, slot: int) -> list[Gaze]:
         runs = (self.example.prompt, self.example.baseline or self.example.prompt)
         bos = self.run.model.bos()
-        return [Gaze.of(pattern, run, slot, bos) for pattern, run in zip(self._patterns[head], runs, strict=True)]
+        return [Gaze.of(each, run, slot, bos) for each, run in zip(weights, runs, strict=True)]
 
     def _role(self, head: Node, gazes: list[Gaze], earliest: int) -> str | None:
         """A name that the head earns on repeated random tokens, if it does the same here in either run."""
         roles = (look.replace("_", " ") for look in LOOKS)
         fitting = [role for role in roles if any(gaze.fits(role, earliest) for gaze in gazes)]
-        earned = quick_roles(self.run.model, self.run.executor.weights).get(head) if fitting else None
+        earned = self._earned_roles.get(head) if fitting else None
         return earned if earned in fitting else None
+
+    @cached_property
+    def _earned_roles(self) -> dict[Node, str]:
+        """A model that cannot run the probe is explained all the same."""
+        try:
+            return quick_roles(self.run.model, self.run.executor.weights)
+        except PathalgError:
+            return {}
 
     def _raised_and_lowered(self, j: int) -> tuple[list[str], list[str]]:
         """Among plausible tokens, and beside their mean. Over the whole vocabulary the extremes are rare tokens
@@ -164,11 +173,6 @@ class Describer:
                 if prediction.slot == example.prompt_length - 1 and prediction.tokens:
                     ids.add(max(prediction.tokens, key=lambda token: float(logits[:, token].max())))
         return sorted(ids)
-
-    @cached_property
-    def _patterns(self) -> dict[Node, Tensor]:
-        components = {node_of(node.item) for group in self.groups for node in group.nodes}
-        return row_patterns(self.run, 0, {head for head in components if head.is_head})
 
 
 def _sizes(nodes: Sequence[NodeValue], key: Callable[[NodeValue], T]) -> dict[T, float]:
