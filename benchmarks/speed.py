@@ -140,6 +140,22 @@ def alone(work):
     return f" | {seconds(lambda: work(model), 1):.2f} s | {peak_gigabytes():.1f} GB"
 
 
+def patched_text():
+    """Twenty tokens without a patch and twenty with it, against twenty by transformers with no cache."""
+    import transformers
+
+    model, oracle = pa.load("gpt2"), transformers.AutoModelForCausalLM.from_pretrained("gpt2")
+    ids = torch.tensor([pa.trace(model, **PAIR).rows[0].examples[0].prompt.ids])
+    settings = {"max_new_tokens": 20, "min_new_tokens": 20, "do_sample": False, "use_cache": False}
+
+    def ours():
+        pa.patch(pa.trace(model, **PAIR), "through 5.5", generate=20)
+
+    turns = [(seconds(ours, 1), seconds(lambda: oracle.generate(ids, **settings), 1)) for _ in range(3)]
+    patched, plain = map(statistics.median, zip(*turns, strict=True))
+    return f"{patched / plain:.1f} of transformers' | {patched:.1f} s against {plain:.1f} s |"
+
+
 def diagram():
     paths = pa.rank(pa.trace("gpt2", **PAIR), top=200, positions=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -170,6 +186,7 @@ ROWS = {
     "unrelated150": lambda: sizes("gpt2", unrelated, 15, 150),
     "tokens1024": lambda: against_forward(pa.rank, question=differing(1024), repeats=1),
     "process": whole_process,
+    "patched-text": patched_text,
     "count": lambda: f" | {process('-m', 'pathalg', 'expand', '80x64+mlp', '--count'):.2f} s |",
     "sweep": lambda: alone(lambda model: pa.patch(pa.trace(model, **ioi(8)), SWEEP, each="0-8._")),
     "composition": lambda: alone(pa.composition),

@@ -33,6 +33,7 @@ from pathalg.analyses.result import Result
 from pathalg.analyses.scores import Scores
 from pathalg.analyses.sums import Sum
 from pathalg.analyses.trigrams import Trigrams
+from pathalg.analyses.verification.result import Verification
 from pathalg.cli.main import app
 from pathalg.model.nodes import Path as ModelPath
 
@@ -51,7 +52,7 @@ CLASSES = [
         Trigrams,
         Heads,
     ),
-    *(Composition, Scores, Orders, Attention, Page),
+    *(Composition, Scores, Orders, Attention, Page, Verification),
 ]
 WRITTEN_BY = "<!-- Written by docs/rebuild.py. Change the {}, and run that. -->"
 

@@ -147,7 +147,6 @@ def test_a_patch_lists_the_predictions_before_and_after(restore):
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ({"replacement": "zero", "scale": 2}, "leave it out"),
         ({"scale": "2"}, "give a finite number"),
         ({"scale": float("nan")}, "give a finite number"),
         ({"replacement": "noise"}, "choose from baseline, mean, zero"),

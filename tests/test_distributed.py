@@ -70,7 +70,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.filterwarnings("ignore:.*its own mean")
 def test_each_of_two_ranks_gets_one_processs_results(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.csv").write_text(ROWS)

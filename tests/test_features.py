@@ -100,7 +100,6 @@ def test_two_dictionaries_over_rows_that_fire_different_features(memory, tmp_pat
         assert pa.evaluate(run, row.path) == pytest.approx(row.value, abs=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:.*its own mean")
 @pytest.mark.parametrize(
     "case", ["input", "middle, gated", "last, top-k", "parallel stream", "early output", "parallel transcoder"]
 )

@@ -126,15 +126,15 @@ def test_through_a_head_replaces_its_output(measure):
 
 @pytest.mark.parametrize("memory", [4, 1e-5])
 def test_the_mean_is_over_baselines_of_the_same_length(memory):
-    prompts, baselines = [[1, 2, 3], [4, 5, 6, 7], [8, 9, 10]], [[1, 12, 3], [4, 5, 16, 7], [8, 9, 11]]
+    prompts = [[1, 2, 3], [4, 5, 6, 7], [8, 9, 10], [2, 2, 6, 1]]
+    baselines = [[1, 12, 3], [4, 5, 16, 7], [8, 9, 11], [2, 7, 6, 1]]
     same = [[b for b in baselines if len(b) == len(prompt)] for prompt in prompts]
     patched = torch.stack([hooked(prompt, sources)[3] for prompt, sources in zip(prompts, same, strict=True)])
     effects = patched - torch.stack([tiny.logits("llama", prompt)[-1, 3] for prompt in prompts])
     run = pa.trace(tiny.model("llama"), prompts, 3, baseline=baselines, measure="logit", memory=memory)
-    with pytest.warns(pa.PathalgWarning, match="its own mean, as for 1 row"):
-        result = pa.patch(run, "through 0.4", replacement="mean")
+    result = pa.patch(run, "through 0.4", replacement="mean")
     assert (result.effect, result.standard_error) == pytest.approx(
-        (effects.mean().item(), effects.std().item() / 3**0.5), abs=1e-5
+        (effects.mean().item(), effects.std().item() / 4**0.5), abs=1e-5
     )
 
 
@@ -157,11 +157,6 @@ def test_a_frozen_path_is_patched_from_all_that_leads_into_it():
 def test_a_frozen_path_means_the_same_to_a_sum_and_a_patch():
     for row in pa.rank(pa.trace(tiny.model("gpt2"), IDS, 3), "tok,m0 0._? 1._"):
         assert pa.evaluate(traced("gpt2"), row) == pa.patch(traced("gpt2"), row.path).contrast
-
-
-def test_a_mean_of_one_baseline_is_warned_of():
-    with pytest.warns(pa.PathalgWarning, match="its own mean"):
-        pa.patch(traced("gpt2"), "through 0.0", replacement="mean")
 
 
 def test_a_sweep_is_one_patch_for_each_sender():

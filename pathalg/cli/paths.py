@@ -123,10 +123,12 @@ def patch(
     question: QuestionOptions,
     restore: Annotated[bool, switch("--restore", "Give the set the prompt, and all other paths the baseline.")] = False,
     replacement: Annotated[
-        str, option("NAME", "What the set gets: the baseline's input, or mean or zero for what its components write.")
-    ] = "baseline",
+        str | None,
+        option("NAME", "What the set gets: the baseline's input, or mean or zero for what its components write."),
+    ] = None,
     scale: Annotated[
-        float | None, option("S", "Give the set baseline + S (prompt - baseline): 0 patches, and 2 amplifies.")
+        float | None,
+        option("S", "Scale the set about the replacement, or with no baseline about zero: 0 patches, and 2 amplifies."),
     ] = None,
     each: Annotated[
         str | None, option("WORD", "Patch many times: each head, say, in place of the pattern's {}; or each position.")
@@ -135,22 +137,23 @@ def patch(
 ) -> None:
     """Run the real model with the baseline's input on a set of paths.
 
-    All other paths keep the prompt's input. The effect is how far the answer's score moves.
+    All other paths keep the prompt's input. The effect is how far the answer's score moves. Here --generate N
+    prints the next N tokens that the model writes, without the patch and with it.
     """
     from pathalg.engine.measures import MEASURES, PATCH_MEASURES  # which need torch
 
     output.prepare("patch" if each is None else "sweep")
-    if not question.may_have_baseline and replacement == "baseline":
+    if not question.may_have_baseline and (replacement == "baseline" or (replacement is None and scale is None)):
         raise PathalgError(
             "patching needs a baseline to take inputs from: give one (--baseline), or use --replacement zero or mean"
         )
     # Any measure can be patched. It is traced too if paths can add up to it, so that their sum is shown.
     measure = None if question.measure is None else choose("measure", question.measure, list(PATCH_MEASURES))
-    run = dataclasses.replace(question, measure=measure if measure in MEASURES else None).trace(source.load())
+    traced = dataclasses.replace(question, measure=measure if measure in MEASURES else None, generate=None)
+    run = traced.trace(source.load())
     settings: dict[str, Any] = {"restore": restore, "measure": measure, "replacement": replacement, "scale": scale}
-    output.show(
-        pa.patch(run, pattern, each=each, **settings) if each is not None else pa.patch(run, pattern, **settings)
-    )
+    settings |= {"each": each, "generate": question.generate}
+    output.show(pa.patch(run, pattern, **settings))
 
 
 def verify(

@@ -77,15 +77,17 @@ def _outputs(part: Linearised, table: Tensor, classes: Tensor, streams: Tensor, 
     low, high = table.amin(0), table.amax(0)
     recorded = (low == high) & (high <= INSIDE)  # all of a unit's ports read one run, so its z is known
     side = high.clamp(max=INSIDE)
-    result = outs[side[:, 0, 0]]
-    # That is right for a state whose units all read the same run everywhere. The others are put together from z.
-    uneven = ~(recorded & (side == side[:, :1, :1])).flatten(1).all(1)
+    # Where all units read one run, the output is the recorded one. Elsewhere it is put together from z.
+    even = (recorded & (side == side[..., :1])).all(-1)  # [state, class]
+    result = torch.where(side[:, classes, :1] == INSIDE, outs[INSIDE], outs[OUTSIDE])
+    uneven = ~even.all(1)
     if bool(uneven.any()):
         table, recorded, side = table[:, uneven], recorded[uneven], side[uneven]
         z = route(zs[:, None], side[:, classes])[:, 0]
         if not bool(recorded.all()):
             z = torch.where(recorded[:, classes, :, None], z, _computed(part, table, classes, streams))
-        result[uneven] = padded_to(part.component.write(z), outs.shape[-1])
+        written = padded_to(part.component.write(z), outs.shape[-1])
+        result[uneven] = torch.where(even[uneven][:, classes, None], result[uneven], written)
     return result
 
 

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch
 from pathalg.engine.run import Run
-from pathalg.errors import warn
 from pathalg.layers.contract import Linearised, padded_to
 from pathalg.model.graph import Graph
-from pathalg.text import counted
 
 OUTSIDE, INSIDE = 0, 1
+ANY_LENGTH = 0  # the key of the mean over all rows and positions
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class Replacement:
     name, words = "baseline", "the baseline's input"
     needs_baseline = True  # if not, the replacement differs from the prompt's run at every position
 
+    def notes(self, run: Run) -> list[str]:
+        """What a result's heading should say about it on this run."""
+        return []
+
     def prepared(self, run: Run, graph: Graph) -> Replacement:
         """Ready for the batches of this run."""
         return self
@@ -66,15 +69,34 @@ class Replacement:
 
 
 class Scaled(Replacement):
-    """A run on the embeddings baseline + s · (prompt − baseline)."""
+    """replacement + s · (prompt − replacement).
 
-    def __init__(self, scale: float) -> None:
-        self.scale, self.words = scale, f"baseline + {scale:g} × (prompt − baseline) as their input"
+    About a baseline, this scales the embeddings, and the model runs on them. About zero or a mean, it scales what each
+    component wrote in the prompt's run.
+    """
+
+    def __init__(self, about: Replacement, scale: float) -> None:
+        self.about, self.scale, self.name, self.needs_baseline = about, scale, about.name, about.needs_baseline
+        self.words = {
+            "baseline": f"baseline + {scale:g} × (prompt − baseline) as their input",
+            "zero": f"{scale:g} × what their components write",
+            "mean": f"mean + {scale:g} × (output − mean) from their components",
+        }[about.name]
+
+    def notes(self, run: Run) -> list[str]:
+        return self.about.notes(run)
+
+    def prepared(self, run: Run, graph: Graph) -> Replacement:
+        return Scaled(self.about.prepared(run, graph), self.scale)
 
     def recording(self, batch: Batch, graph: Graph) -> Recording:
-        real = super().recording(batch, graph)
-        sources = [torch.lerp(x[INSIDE], x[OUTSIDE], self.scale) for x in real.sources]
-        return _rerun(batch, graph, real, sources, lambda part, x: part.compute(x))
+        def scaled(x: Tensor) -> Tensor:
+            return torch.lerp(x[INSIDE], x[OUTSIDE], self.scale)
+
+        ends = self.about.recording(batch, graph)
+        if self.needs_baseline:
+            return _rerun(batch, graph, ends, list(map(scaled, ends.sources)), lambda part, x: part.compute(x))
+        return ends.map(lambda x: torch.stack([x[OUTSIDE], scaled(x)]))
 
 
 class Zero(Replacement):
@@ -90,27 +112,34 @@ class Zero(Replacement):
 
 class Mean(Replacement):
     """Every component writes its mean, at each position, over the baselines of one length, or with none, over the
-    prompts. The tokens of an answer that is fed in get the mean at the prompt's last position."""
+    prompts. The tokens of an answer that is fed in get the mean at the prompt's last position.
+
+    A row with no other of its length would be its own mean, so it gets the mean over all rows and positions. The first
+    position is averaged apart from the rest, because many models write something far larger there.
+    """
 
     name, words, needs_baseline = "mean", "their components' mean outputs", False
 
     def __init__(self) -> None:
         self.means: dict[int, Recording] = {}  # by length, each tensor as [pos, ...]
 
+    def notes(self, run: Run) -> list[str]:
+        alone = list(_lengths(run).values()).count(1)
+        rows = "The one row" if len(run.rows) == 1 else f"Each row with no other of its length ({alone:,} here)"
+        return [f"{rows} gets the mean over positions, with the first position apart."] if alone else []
+
     def prepared(self, run: Run, graph: Graph) -> Replacement:
-        counts = Counter(row.examples[0].prompt_length for row in run.rows)
-        if alone := sum(count == 1 for count in counts.values()):
-            what = "baseline" if run.has_baseline else "prompt"
-            warn(
-                f"a {what} whose length no other has is its own mean, as for {counted(alone, 'row')} here: "
-                "give more rows"
-            )
+        counts = _lengths(run)
+        later_slots = sum(max(1, length - 1) * count for length, count in counts.items())
         sums: dict[int, Recording] = {}
         for batch in run.executor.batches(all_slots=True):
             firsts, recording = batch.first_examples, super().recording(batch, graph)
             for length in {batch.examples[b].prompt_length for b in firsts}:
                 same = [(b, batch.shifts[b]) for b in firsts if batch.examples[b].prompt_length == length]
-                _add(sums, length, recording.map(partial(_share, same, length, counts[length])))
+                if counts[length] > 1:
+                    _add(sums, length, recording.map(partial(_share, same, length, counts[length])))
+                if 1 in counts.values():
+                    _add(sums, ANY_LENGTH, recording.map(partial(_pooled, same, length, len(run.rows), later_slots)))
         ready = Mean()
         for length, part in run.executor.ranks.gather(list(sums.items())):
             _add(ready.means, length, part)
@@ -120,10 +149,11 @@ class Mean(Replacement):
         def replaced(x: Tensor, *means: Tensor) -> Tensor:
             x = x.clone()
             for b, (mean, shift) in enumerate(zip(means, batch.shifts, strict=True)):
-                x[INSIDE, b, shift : shift + len(mean)], x[INSIDE, b, shift + len(mean) :] = mean, mean[-1]
+                x[INSIDE, b, shift : shift + len(mean) - 1], x[INSIDE, b, shift + len(mean) - 1 :] = mean[:-1], mean[-1]
             return x
 
-        return super().recording(batch, graph).map(replaced, *(self.means[e.prompt_length] for e in batch.examples))
+        means = (self.means.get(e.prompt_length) or self.means[ANY_LENGTH] for e in batch.examples)
+        return super().recording(batch, graph).map(replaced, *means)
 
 
 def after_carry(carry: Linearised, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -139,6 +169,16 @@ def _add(sums: dict[int, Recording], length: int, part: Recording) -> None:
 
 def _share(examples: list[tuple[int, int]], length: int, count: int, x: Tensor) -> Tensor:
     return torch.stack([x[INSIDE, b, shift : shift + length] for b, shift in examples]).sum(0).cpu() / count
+
+
+def _pooled(examples: list[tuple[int, int]], length: int, n_rows: int, later_slots: int, x: Tensor) -> Tensor:
+    """These examples' share of two means: at the first position, and over all later ones."""
+    total = _share(examples, length, 1, x)
+    return torch.stack([total[0] / n_rows, total[min(1, length - 1) :].sum(0) / later_slots])
+
+
+def _lengths(run: Run) -> Counter[int]:
+    return Counter(row.examples[0].prompt_length for row in run.rows)
 
 
 def _rerun(

@@ -91,7 +91,7 @@ class Tokenizer:
     def continuation(self, text: str) -> list[int]:
         """The ids of text that follows other text. Some tokenizers put a space before text that stands alone."""
         alone = self.encode(text)
-        if self._decode(alone) == text:
+        if self.decode(alone) == text:
             return alone
         line = self.encode("\n")
         after = self.encode("\n" + text)
@@ -102,7 +102,7 @@ class Tokenizer:
         spelling: str | None = self.backend.id_to_token(i)
         if spelling is None:
             return f"<{i}>"
-        text = spelling if self.backend.decoder is None else self._decode([i])
+        text = spelling if self.backend.decoder is None else self.decode([i])
         if "\ufffd" in text and all(c in _BYTES for c in spelling):
             return bytes(_BYTES[c] for c in spelling).decode("utf-8", "backslashreplace")
         return text or spelling
@@ -112,8 +112,8 @@ class Tokenizer:
         found = (self.backend.token_to_id(letter) for letter in ("a", "A", "0"))
         return [i for i in found if i is not None][:1]
 
-    def _decode(self, ids: list[int]) -> str:
-        """As it reads after another token, since decoders drop a space that comes first."""
+    def decode(self, ids: list[int]) -> str:
+        """The text of some ids as it reads after another token, since decoders drop a space that comes first."""
         text: str = self.backend.decode(self._anchor + ids, skip_special_tokens=False)
         return text[len(self.backend.decode(self._anchor, skip_special_tokens=False)) :]
 

@@ -14,7 +14,7 @@ from pathalg.engine.edges import EdgeTable
 from pathalg.engine.executor import sweep_vectors
 from pathalg.engine.measures import Measure
 from pathalg.engine.patcher import edge_patched_stream, patched_stream
-from pathalg.engine.replacements import Recording, Replacement, Scaled
+from pathalg.engine.replacements import Recording, Replacement
 from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError
@@ -112,6 +112,6 @@ def both_ways(run: Run, sets: Sequence[PathSet]) -> list[tuple[float, float]]:
 def patchable(run: Run, replacement: Replacement | None = None) -> Run:
     """The run under `contrast`, or a refusal if it lacks the baseline that the patch needs."""
     if (replacement is None or replacement.needs_baseline) and not run.has_baseline:
-        others = "" if replacement is None or isinstance(replacement, Scaled) else ", or use --replacement zero or mean"
+        others = "" if replacement is None else ", or use --replacement zero or mean"
         raise PathalgError(f"patching needs a baseline to take inputs from: give one (--baseline){others}")
     return run.contrasted()

@@ -7,10 +7,11 @@ from typing import overload
 
 from torch import Tensor
 
+from pathalg.analyses.patching.continuation import continuations
 from pathalg.analyses.patching.each import SLOT, for_each
 from pathalg.analyses.patching.experiments import conduct, experiment, patchable
 from pathalg.analyses.patching.results import Patch, PatchedSet, Sweep
-from pathalg.arguments import choose, flag, real
+from pathalg.arguments import choose, flag, real, whole_number
 from pathalg.engine.measures import PATCH_MEASURES, MeasureLike, NoGradientError, measure_from
 from pathalg.engine.replacements import REPLACEMENTS, Replacement, Scaled
 from pathalg.engine.run import Run, checked_run
@@ -22,6 +23,7 @@ from pathalg.paths.selection import Paths, PathSet
 from pathalg.types import Record
 
 PREDICTIONS = 5  # listed before and after
+LONGEST_TEXT = 10_000  # tokens
 
 
 @overload
@@ -31,8 +33,9 @@ def patch(
     *,
     restore: bool = ...,
     measure: MeasureLike | None = ...,
-    replacement: str = ...,
+    replacement: str | None = ...,
     scale: float | None = ...,
+    generate: int | None = ...,
 ) -> Patch: ...
 
 
@@ -44,7 +47,7 @@ def patch(
     each: str,
     restore: bool = ...,
     measure: MeasureLike | None = ...,
-    replacement: str = ...,
+    replacement: str | None = ...,
     scale: float | None = ...,
 ) -> Sweep: ...
 
@@ -57,8 +60,9 @@ def patch(
     each: str | None = None,
     restore: bool = False,
     measure: MeasureLike | None = None,
-    replacement: str = "baseline",
+    replacement: str | None = None,
     scale: float | None = None,
+    generate: int | None = None,
 ) -> Patch | Sweep:
     """Run the real model with the baseline's input on a set of paths, and the prompt's input on all others.
 
@@ -72,9 +76,10 @@ def patch(
         measure: What to read from the output: "logit", "centred", "logprob", "prob", "kl", or a function as for
             `trace`, which needs no gradient here. The default is the run's own.
         replacement: What the set gets: the "baseline" input, or the "mean" or "zero" in place of what its components
-            write. The last two need no baseline.
-        scale: Give the set baseline + scale · (prompt − baseline). So 0 is an ordinary patch, 1 changes nothing, and 2
-            amplifies.
+            write. The last two need no baseline. The default is the baseline, or for a scale with none, zero.
+        scale: Give the set replacement + scale · (prompt − replacement). So 0 is an ordinary patch, 1 changes nothing,
+            and 2 amplifies.
+        generate: Also continue the first prompt by up to this many top tokens, without the patch and with it.
 
     Returns:
         A `Patch`, whose `effect` is the change in the measure. With `each`, a `Sweep` of them.
@@ -88,7 +93,10 @@ def patch(
         -0.7
     """
     run = checked_run(run)
-    restore, feed = flag("restore", restore), _replacement(replacement, scale)
+    restore, feed = flag("restore", restore), _replacement(replacement, scale, run.has_baseline)
+    count = None if generate is None else whole_number("generate", generate, 1, LONGEST_TEXT)
+    if count is not None and each is not None:
+        raise PathalgError("--generate writes a text for one patch, and --each makes many: leave one out")
     measured = run.measure if measure is None else measure_from(measure, PATCH_MEASURES)
     if measured.scores_answers and not run.question.target:
         raise PathalgError(f"the {measured.words} needs a target, and this run has none: give one to trace")
@@ -115,7 +123,7 @@ def patch(
         for (name, chosen), patched in zip(sets.items(), outcome.patched[: len(sets)].tolist(), strict=True)
     }
     sweep = Sweep(
-        question=replace(question, measure=measured.name, quantity=quantity),
+        question=replace(question, measure=measured.name, quantity=quantity, notes=question.notes + feed.notes(run)),
         pattern=paths if isinstance(paths, str) and SLOT in paths else run.select(paths).pattern,
         restore=restore,
         replacement=feed.name,
@@ -130,7 +138,9 @@ def patch(
         return sweep
     comparable = measured is run.measure and feed.needs_baseline
     contrast = _contrast(run, sets[""], binding) if comparable else None
-    return replace(sweep.patches[""], contrast=contrast, predictions=_predictions(run, outcome.first_row))
+    generated = None if count is None else continuations(run, sets[""], feed, restore, count)
+    predictions = _predictions(run, outcome.first_row)
+    return replace(sweep.patches[""], contrast=contrast, predictions=predictions, generated=generated)
 
 
 def _is_bare_step(paths: PathSet) -> bool:
@@ -143,11 +153,10 @@ def _is_bare_step(paths: PathSet) -> bool:
     return word.is_plain and all(name.kind == "f" or paths.graph.shape.of(name.kind) for name in word.names)
 
 
-def _replacement(name: object, scale: object) -> Replacement:
-    replacement = REPLACEMENTS[choose("replacement", name, list(REPLACEMENTS))]()
-    if scale is not None and not replacement.needs_baseline:
-        raise PathalgError(f"a scale lies between the baseline and the prompt: leave it out, or the replacement {name}")
-    return replacement if scale is None else Scaled(real("the scale", scale, -1e6, 1e6))
+def _replacement(name: object, scale: object, has_baseline: bool) -> Replacement:
+    default = "baseline" if has_baseline or scale is None else "zero"
+    replacement = REPLACEMENTS[choose("replacement", default if name is None else name, list(REPLACEMENTS))]()
+    return replacement if scale is None else Scaled(replacement, real("the scale", scale, -1e6, 1e6))
 
 
 def _contrast(run: Run, paths: PathSet, binding: Binding | None) -> float | None:

@@ -34,7 +34,7 @@ class Patching(RunResult):
         restore: Whether the set kept the prompt's input, and all other paths got the replacement.
         measure: The measure's name.
         replacement: "baseline", "mean" or "zero".
-        scale: How far the replacement was from the baseline (0) to the prompt (1), if that was given.
+        scale: How far the set's input was from the replacement (0) to the prompt's own (1), if that was given.
         replacement_words: The replacement as the heading describes it.
     """
 
@@ -55,6 +55,16 @@ class Patching(RunResult):
         return [*lines, f"The paths of '{self.pattern}' get {inside}, and all others get {outside}."]
 
 
+@dataclass(frozen=True)
+class Generated:
+    """What the model writes without a patch and with it. A token that ends the text is included."""
+
+    before: str
+    after: str
+    before_ids: list[int]
+    after_ids: list[int]
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Patch(Patching):
     """What the real model does when a set of paths gets another input. Figures are means over rows.
@@ -71,6 +81,7 @@ class Patch(Patching):
             experiment on all the paths that cross it, "through 9.9". For any other set it is None.
         by_row: A dict for each row, with its `clean`, `baseline`, `patched` and `effect`.
         predictions: The first row's likeliest tokens `before` and `after`, each as `token`, `id` and `probability`.
+        generated: With `generate`, the first row's text `before` and `after`, and its `before_ids` and `after_ids`.
 
     Example:
         >>> text = "She saw the {} ship. It was a green"
@@ -91,6 +102,7 @@ class Patch(Patching):
     through: float | None
     by_row: list[Record]
     predictions: dict[str, list[Predicted]] | None
+    generated: Generated | None = None
 
     def records(self) -> list[Record]:
         """The figures, as one dict."""
@@ -114,6 +126,12 @@ class Patch(Patching):
             f"predictions {when}: " + ", ".join(unbroken(f"{quoted(p['token'])} {p['probability']:.2g}") for p in top)
             for when, top in (self.predictions or {}).items()
         ]
+        if self.generated is not None:
+            below += [
+                "",
+                f"text before: {quoted(self.generated.before)}",
+                f"text after: {quoted(self.generated.after)}",
+            ]
         above = self._heading()
         if self.through is not None:
             above.append(_bare_step_note(self.pattern))
