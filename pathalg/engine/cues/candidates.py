@@ -1,6 +1,6 @@
 """What a word might be swapped for: near tokens of the same form, which are likely after the text before."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -74,17 +74,25 @@ class Candidates:
         likelier = (self.before[at][pool] - self.before[at][own]).tolist() if at else [0.0] * len(pool)
         return [Start(at, token, gain + NEARNESS * near[token]) for token, gain in zip(pool, likelier, strict=True)]
 
-    def finished(self, chosen: Sequence[tuple[Word, Start]]) -> list[Ids]:
-        """Each swap whole, in as many tokens as its word. The model writes those after the start, so that
-        "Michael Jordan" becomes "David Beckham", and not "David Jordan"."""
-        texts = [(*self.ids[: start.position], start.token) for _, start in chosen]
-        while going := [i for i, (word, _) in enumerate(chosen) if len(texts[i]) < word.spans[0].stop]:
+    def finished(self, starts: Mapping[Word, Sequence[Start]]) -> dict[Word, list[Ids]]:
+        """Whole swaps, in as many tokens as their words, the likeliest first. The model writes the tokens after the
+        start, so that "Michael Jordan" becomes "David Beckham", and not "David Jordan"."""
+        words = [word for word, own in starts.items() for _ in own]
+        spans = [word.spans[0] for word in words]
+        texts = [(*self.ids[: start.position], start.token) for own in starts.values() for start in own]
+        promise = [start.promise for own in starts.values() for start in own]
+        while going := [i for i, span in enumerate(spans) if len(texts[i]) < span.stop]:
             for i, log_p in zip(going, self.scorer.next_after([texts[i] for i in going]), strict=True):
-                own = self.ids[len(texts[i])]
-                likely = log_p.topk(min(ENDINGS, len(log_p))).indices.tolist()
-                form = self.spelling.form(own)
-                texts[i] += (next((t for t in likely if t != own and self.spelling.form(t) == form), own),)
-        return [text[word.spans[0].start :] for text, (word, _) in zip(texts, chosen, strict=True)]
+                at, likely = len(texts[i]), log_p.topk(min(ENDINGS, len(log_p))).indices.tolist()
+                own, form = self.ids[at], self.spelling.form(self.ids[at])
+                token = next((t for t in likely if t != own and self.spelling.form(t) == form), own)
+                texts[i] += (token,)
+                promise[i] += float(log_p[token] - self.before[at][own])
+        swaps: dict[Word, list[Ids]] = {word: [] for word in starts}
+        for i in sorted(range(len(texts)), key=lambda i: -promise[i]):
+            if self.spelling.is_usual(swap := texts[i][spans[i].start :]):
+                swaps[words[i]].append(swap)
+        return swaps
 
     def placed(self, word: Word, swap: Ids) -> tuple[Ids, list[range]]:
         """The prompt with the swap at each of the word's places, spaced and capitalised as the word is there; and

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pathalg.engine.cues.blanking import sensitivities, shortlist
 from pathalg.engine.cues.scoring import Scorer
-from pathalg.engine.cues.swaps import KEPT, SLIGHT_STRAIN, Swapper, Trial, best
+from pathalg.engine.cues.swaps import KEPT, RIVALS_SHARE, SLIGHT_STRAIN, Swapper, Trial, best
 from pathalg.engine.cues.words import Spelling, Word, key_of, words_in
 
 # Each blanking and each swap is a forward pass, so a long prompt gets fewer of them.
@@ -28,8 +28,11 @@ class Tested:
 
     @property
     def merit(self) -> float:
-        """Its drop, discounted if even its best swap strains the prompt."""
-        return max(self.drop, 0.1) / (1 + max(0.0, self.swaps[0].strain) / SLIGHT_STRAIN)
+        """Its drop, discounted if its best swap strains the prompt or brings no rival, or if it is the last word,
+        on which any prediction rests."""
+        swap = self.swaps[0]
+        discount = (1 + max(0.0, swap.strain) / SLIGHT_STRAIN) * (1 if swap.followed else 2)
+        return max(self.drop, 0.1) * (RIVALS_SHARE + swap.rivals) / discount
 
 
 class Search:

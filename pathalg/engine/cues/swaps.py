@@ -28,18 +28,18 @@ class Trial:
     prediction: int  # in place of the target's token that falls most
     changes_answer: bool
     strain: float  # how much less likely the swap and the next few tokens are than the prompt's own
-    has_rival: bool  # the model now prefers another answer of the target's kind
+    rivals: float  # the share of the model's other likely answers that are of the target's kind
     followed: bool  # by some word of the prompt, which could show that it breaks the grammar
 
     @property
     def is_natural(self) -> bool:
         """A swap that only breaks the grammar changes the answer too, but to another kind of word."""
-        limit = MOST_STRAIN if self.has_rival else SLIGHT_STRAIN if self.followed else -float("inf")
+        limit = MOST_STRAIN if self.rivals >= RIVALS_SHARE else SLIGHT_STRAIN if self.followed else -float("inf")
         return self.changes_answer and self.strain <= limit
 
     @property
     def merit(self) -> float:
-        return min(self.drop, 4.0) + 3.0 * self.has_rival - max(self.strain, 0.0)
+        return min(self.drop, 4.0) + 4.0 * self.rivals - max(self.strain, 0.0)
 
 
 def best(trials: Sequence[Trial]) -> list[Trial]:
@@ -68,11 +68,10 @@ class Swapper:
 
     def attempt(self, words: Sequence[Word], count: int) -> None:
         """Try up to `count` more swaps of each word."""
-        chosen = [(word, start) for word in words for start in self._take(word, count)]
-        swaps = dict.fromkeys(zip([word for word, _ in chosen], self.candidates.finished(chosen), strict=True))
-        made = [
-            (word, swap, *self.candidates.placed(word, swap)) for word, swap in swaps if self.spelling.is_usual(swap)
-        ]
+        # Many starts of a long word lead to no good ending, so more are taken, and the likeliest are tried.
+        starts = {word: self._take(word, count if len(word.spans[0]) == 1 else 2 * count) for word in words}
+        swaps = self.candidates.finished(starts)
+        made = [(word, swap, *self.candidates.placed(word, swap)) for word in starts for swap in swaps[word][:count]]
         room = self.scorer.weights.network.n_ctx - max(len(self.scorer.row.target), len(self.scorer.row.versus)) + 1
         made = [one for one in made if len(one[2]) <= room]
         windows = [_window(spans, len(ids)) for *_, ids, spans in made]
@@ -99,8 +98,8 @@ class Swapper:
         target, prediction = self.scorer.row.target[i], int(outcome.answer[i].argmax())
         drop, beaten = self.own.score - outcome.score, bool(self.scorer.row.versus) and outcome.score < 0
         changes = drop >= LEAST_DROP and (prediction not in target or beaten)
-        rival = changes and self._rivals_share(outcome.answer[i], target, swap) >= RIVALS_SHARE
-        return Trial(swap, ids, drop, prediction, changes, strain, rival, word.positions[-1] < self.last)
+        rivals = self._rivals_share(outcome.answer[i], target, swap) if changes else 0.0
+        return Trial(swap, ids, drop, prediction, changes, strain, rivals, word.positions[-1] < self.last)
 
     def _rivals_share(self, log_p: Tensor, target: Sequence[int], swap: Ids) -> float:
         """Of the probability of the top tokens beside the target, the share of those of its kind: they have its form,

@@ -114,9 +114,11 @@ def _with_names(words: Sequence[Word], ids: Ids, spelling: Spelling, probability
     def continues_name(before: Word | None, first: Word, second: Word) -> bool:
         if not (_adjacent(first, second) and second.text[0] == " " and _capitalised(first) and _capitalised(second)):
             return False
-        if " " in first.text.strip() or (before and _adjacent(before, first) and re.search(r"[\w,]$", before.text)):
+        is_known = key_of(first.text + second.text) in {word.key for word in named}
+        if is_known or " " in first.text.strip() or (before and _adjacent(before, first) and re.search(r"[\w,]$", before.text)):
             return True
-        return not spelling.is_common_word(first.text) or probability(ids, second.spans[0].start) >= EXPECTED
+        at = second.spans[0].start  # a name that the prompt has had already is likely after any word
+        return not spelling.is_common_word(first.text) or (ids[at] not in ids[:at] and probability(ids, at) >= EXPECTED)
 
     named: list[Word] = []
     for word in words:
