@@ -26,6 +26,7 @@ from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.progress import counter, track
 from pathalg.questions.arguments import asked_rows, columns_read, one_of
+from pathalg.questions.as_text import as_given
 from pathalg.questions.chats import Chat
 from pathalg.questions.cues import AUTO
 from pathalg.questions.question import Question, RowQuestion
@@ -258,7 +259,7 @@ def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) ->
         _alignment(example),
         unread_columns=unread_columns([row.asked for row in tokenised]),
         revision=model.revision,
-        questions=[_row_question(model, row, has_target=bool(target)) for row in tokenised],
+        questions=[_row_question(reader, row, has_target=bool(target)) for row in tokenised],
     )
     run = Run(model, executor, question, figures[:, :runs])
     run.request = request
@@ -301,11 +302,13 @@ def default_measure(rows: Sequence[Tokenised]) -> Measure:
     return Logit() if all(len(row.target) == len(row.versus) == 1 for row in rows) else LogProbability()
 
 
-def _row_question(model: Model, row: Tokenised, has_target: bool) -> RowQuestion:
-    cells = row.asked.cells
+def _row_question(reader: Reader, row: Tokenised, has_target: bool) -> RowQuestion:
+    model, cells = reader.model, row.asked.cells
 
     def written(name: str, tokens: Tokens) -> str | list[int]:
-        return cells[name] if isinstance(cells.get(name), str) and not row.written else list(tokens.own_ids)
+        if row.written:
+            return as_given(reader, row, tokens.own_ids)
+        return cells[name] if isinstance(cells.get(name), str) else list(tokens.own_ids)
 
     def answer(name: str, ids: Sequence[Sequence[int]]) -> str | list[str]:
         if isinstance(cells.get(name), str) and row.written is None:

@@ -17,7 +17,7 @@ class Swap:
         drop: How far the target's log-probability, less any versus's, falls.
         prediction: The model's top token, in place of the target's token that falls most.
         baseline: The whole input, as `baseline=` takes it: text, or ids where no text would be read as the same tokens.
-            Of a chat it is the user's message, unless the swap also changes other text, and then it is the whole chat.
+            Of a chat it is the user's message, or once a part of the reply has joined the prompt, the whole chat.
     """
 
     text: str

@@ -1,7 +1,6 @@
 """A row of text or ids -> its token ids, for one model."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from pathalg.arguments import optional_flag
@@ -98,31 +97,6 @@ class Reader:
         assert text is not None
         ids, own_text = self._ids(given, text, "prompt"), message_spans(self._messages(given) or [], self._rendered)
         return set(range(len(ids))) - holding(len(ids), self.model.need_tokenizer().spans(text), own_text)
-
-    def as_given(self, row: Tokenised, ids: tuple[int, ...], spell: Callable[[Iterable[int]], str]) -> str | list[int]:
-        """What to give as the row's baseline to get these ids, which are its prompt's with some words changed."""
-        given, old = row.asked.cells["prompt"], row.prompt.ids
-        if self.model.any_tokenizer is None:
-            return list(ids)
-        if isinstance(given, str):
-            # The row's own text lies between any template's, may run on past the position that is read, and may have
-            # some of the model's reply after it.
-            whole, written = self._quietly(given, self.chat), old[len(old) - (row.written or 0) :]
-            unread = whole[len(old) :]
-            before, after = spell(old + unread), spell(ids + unread)
-            for own in dict.fromkeys([given, given.strip()]):
-                for found in re.finditer(re.escape(own), before):
-                    text = given.replace(own, after[found.start() : len(after) - len(before) + found.end()])
-                    if self._quietly(text, self.chat) + written == ids + unread:
-                        return text
-        text = spell(ids[int(ids[0] == self.model.default_bos()) :])
-        return next((t for t in (text, text.removeprefix(" ")) if self._quietly(t, Chat()) == ids), list(ids))
-
-    def _quietly(self, text: str, chat: Chat) -> tuple[int, ...]:
-        """The ids of text that the user did not write, and so is not warned about."""
-        reader = Reader(self.model, self.bos, chat=chat)
-        reader.warned.add("space")
-        return reader.prompt(text, "baseline") if text else ()
 
     def _in_slots(self, ids: tuple[int, ...], other: tuple[int, ...] | None) -> tuple[Tokens, Tokens | None]:
         if other is None:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pathalg.engine.cues.neighbours import Neighbours
 from pathalg.engine.cues.scoring import Scorer
-from pathalg.engine.cues.words import Spelling, Word, key_of
+from pathalg.engine.cues.words import Word, key_of
 from pathalg.engine.generation import Ids
+from pathalg.questions.spelling import Spelling
 
 POOL = 48  # near tokens that are considered for each token of a word
 NEARNESS = 8.0  # nats of likelihood that a cosine of 1 is worth

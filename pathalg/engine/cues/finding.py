@@ -7,16 +7,17 @@ from pathalg.engine.cues.reply import Reliance
 from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.search import Search, Tested
 from pathalg.engine.cues.swaps import LEAST_DROP, Trial
-from pathalg.engine.cues.words import Spelling
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.replies import at_tokens
 from pathalg.errors import PathalgError, brief
 from pathalg.layers.weights import Weights
 from pathalg.progress import track
 from pathalg.questions.alignment import aligned
+from pathalg.questions.as_text import as_given
 from pathalg.questions.cues import AUTO, Cue, Findings, ReplyToken, Swap
 from pathalg.questions.reader import Reader
 from pathalg.questions.sequences import Tokenised
+from pathalg.questions.spelling import Spelling
 from pathalg.text import counted, quoted
 
 TOKENS_TRIED = 3  # of a reply, in search of one that has a cue
@@ -90,7 +91,7 @@ class _Finder:
             return _Found(row, [], [], None, why)
         tested = search.cues(named, known)
         allowed = [one for one in tested if not named or one.word in named]
-        chosen = max(allowed, key=lambda one: (one.is_natural, one.merit), default=None)
+        chosen = max(allowed, key=lambda one: (one.is_natural, one.merit * search.weight(one.word)), default=None)
         cues = [self._cue(row, one, one is chosen, number) for one in tested]
         if chosen is None:
             return _Found(row, cues, [], None, self._why_nothing(row, search))
@@ -104,7 +105,7 @@ class _Finder:
                 text=self.spelling.text(trial.swap),
                 drop=trial.drop,
                 prediction=self.reader.model.tokens([trial.prediction])[0],
-                baseline=self.reader.as_given(row, trial.ids, self.spelling.text),
+                baseline=as_given(self.reader, row, trial.ids),
             )
             for trial in tested.swaps
         ]

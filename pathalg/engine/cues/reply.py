@@ -1,20 +1,23 @@
 """What each token of a reply rests on. One forward pass with a word blanked scores every token of the reply."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
 from pathalg.engine.cues.blanking import sensitivities, shortlist
 from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.swaps import LEAST_DROP
-from pathalg.engine.cues.words import Spelling, key_of, words_in
+from pathalg.engine.cues.words import Word, key_of, words_in
 from pathalg.engine.generation import log_probabilities
 from pathalg.model.examples import Tokens
 from pathalg.questions.cues import ReplyToken
+from pathalg.questions.spelling import Spelling
 
 TOKENS_BLANKED, FEWEST_BLANKINGS = 2048, 8  # for the prompt's words, and half as many again for the reply's own
-COPY_WEIGHT = 0.25  # a token that only repeats the prompt tells less than one that the model had to know
+COPY_WEIGHT, LEAST_WEIGHT = 0.2, 0.02  # a copy of the prompt tells less than what the model had to know
 
 
 class Reliance:
@@ -24,9 +27,9 @@ class Reliance:
         row, self.spelling = scorer.row, spelling
         self.reply, self.start = row.reply, len(row.prompt) - (row.written or 0)
         ids = row.prompt.ids[: self.start] + row.reply
-        everywhere = {word.key: word for word in words_in(ids, fixed, spelling, scorer.probability_at)}.values()
-        self.copies = {at for word in everywhere if word.positions[0] < self.start for at in word.positions}
-        self.lettered = {at for word in everywhere if any(map(str.isalnum, word.text)) for at in word.positions}
+        words = words_in(ids, fixed, spelling, scorer.probability_at)
+        self.in_order = [word for word in words if len(word.spans) == 1]
+        everywhere = {word.key: word for word in words}.values()  # a word's last entry has all of its places
         given = [word for word in everywhere if word.positions[0] < self.start]
         own = [word for word in everywhere if self.start <= word.positions[0] < len(ids) - 1]
         if len(given) + len(own) > 1.5 * (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(ids))):
@@ -42,21 +45,33 @@ class Reliance:
         self.logprobs, self.drops = scores[0], scores[0] - scores[1:]
 
     def most_telling(self, cue: str | None) -> list[int]:
-        """The reply's tokens, by how much they rest on the prompt without being copies of it, or mere marks.
+        """The reply's tokens, by how much they rest on a word of the prompt, or on the cue that is named.
 
-        A token that rests more on the reply's own words, as the end of a word does on its start, counts for less.
-        If a cue is named, they are ordered by how much they rest on that.
+        Any token rests on the word just before it, so that one is passed over.
         """
-        nothing = self.drops.new_zeros(1, len(self.reply))
-        named = [i for i, word in enumerate(self.words) if cue and key_of(cue.rpartition("@")[0] or cue) in word.key]
-        rested_on = self.drops[named or list(range(self.n_given))]
-        on_prompt, on_any = (torch.cat([drops, nothing]).amax(0).tolist() for drops in (rested_on, self.drops))
+        name = None if cue is None else key_of(cue.rpartition("@")[0] or cue)
+        named = [j for j, word in enumerate(self.words) if name and name in word.key]
+        rested_on = named or [j for j, word in enumerate(self.words[: self.n_given]) if _has_letters(word)]
+        drops, weights = self.drops.T.tolist(), self._weights()
 
         def telling(i: int) -> float:
-            is_new = self.start + i in self.lettered - self.copies
-            return on_prompt[i] ** 2 / max(on_any[i], LEAST_DROP) * (1.0 if is_new else COPY_WEIGHT)
+            at = self.start + i
+            earlier = (drops[i][j] for j in rested_on if not i or at - 1 not in self.words[j].positions)
+            return max(earlier, default=0.0) * weights.get(at, LEAST_WEIGHT) * math.exp(self.logprobs[i] / 2)
 
         return sorted(range(len(self.reply)), key=lambda i: -telling(i))
+
+    def _weights(self) -> dict[int, float]:
+        """For the start of each word, how much it can tell. Least is told by a copy that goes on from the last word as
+        the prompt does, and by a word that the reply has had already."""
+        given = [word.key for word in self.in_order if word.positions[0] < self.start]
+        pairs, weights = set(pairwise(given)), {}
+        said: list[str] = []
+        for word in self.in_order[len(given) :]:
+            if _has_letters(word) and word.key not in said and not (said and (said[-1], word.key) in pairs):
+                weights[word.positions[0]] = COPY_WEIGHT if word.key in given else 1.0
+            said.append(word.key)
+        return weights
 
     def known_drops(self, i: int) -> dict[tuple[int, ...], float]:
         """For one token of the reply, by the positions before it that were blanked."""
@@ -73,3 +88,7 @@ class Reliance:
                 ReplyToken(token, float(self.logprobs[i]), cue if drop >= LEAST_DROP else None, drop, i in chosen)
             )
         return tokens
+
+
+def _has_letters(word: Word) -> bool:
+    return any(map(str.isalnum, word.text))

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathalg.engine.cues.blanking import sensitivities, shortlist
 from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.swaps import KEPT, RIVALS_SHARE, SLIGHT_STRAIN, Swapper, Trial, best
-from pathalg.engine.cues.words import Spelling, Word, key_of, words_in
+from pathalg.engine.cues.words import Word, key_of, words_in
+from pathalg.questions.spelling import Spelling
 
 # Each blanking and each swap is a forward pass, so a long prompt gets fewer of them.
 TOKENS_BLANKED, FEWEST_BLANKINGS = 2048, 8
 TOKENS_SWAPPED, FEWEST_SWAPS, MOST_SWAPS = 2048, 14, 32
+OWN_WORDS = 0.25  # what a reply's own words count for, beside the prompt's
 FIRST_TRIES = 3  # swaps of each word, before the rest go to those that show promise
 
 
@@ -58,7 +60,7 @@ class Search:
         self._blank(unknown)
         tries = min(MOST_SWAPS, max(FEWEST_SWAPS, TOKENS_SWAPPED // len(self.ids)))
         width = round(0.6 * tries / FIRST_TRIES)
-        ranked = sorted(self.drops, key=lambda word: -self.drops[word])
+        ranked = sorted(self.drops, key=lambda word: -self.drops[word] * self.weight(word))
         first, reserve = ranked[:width], ranked[width : 2 * width]
         self._blank([word for word in named if word not in self.drops])
         everywhere = {at for word in self.words for at in word.positions}
@@ -76,6 +78,10 @@ class Search:
         natural = any(one.is_natural for one in tested)
         listed = [one for one in tested if one.swaps and (one.is_natural or not natural or one.word in named)]
         return sorted(listed, key=lambda one: -one.drop)
+
+    def weight(self, word: Word) -> float:
+        """A token of a reply is asked about for what it takes from the prompt, more than from the reply so far."""
+        return 1.0 if word.positions[0] < len(self.ids) - (self.scorer.row.written or 0) else OWN_WORDS
 
     def named(self, text: str) -> list[Word]:
         """The words that some text may mean: at all of its places, or at one of the last. "John@10" is only the one at

@@ -8,8 +8,9 @@ from torch import Tensor
 from pathalg.engine.cues.candidates import NEARNESS, Candidates, Start, changeable
 from pathalg.engine.cues.neighbours import Neighbours
 from pathalg.engine.cues.scoring import Outcome, Scorer
-from pathalg.engine.cues.words import Spelling, Word
+from pathalg.engine.cues.words import Word
 from pathalg.engine.generation import Ids
+from pathalg.questions.spelling import Spelling
 
 LEAST_DROP = 0.7  # nats: the answer must become half as likely
 WINDOW = 6  # tokens after a swap, whose likelihood shows whether it fits

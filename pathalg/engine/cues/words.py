@@ -2,13 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from pathalg.engine.generation import Ids
-from pathalg.loading.model import Model
 from pathalg.model.examples import MEAN_TOKEN
-from pathalg.text import BYTE, as_typed, readable
+from pathalg.questions.spelling import Spelling
+from pathalg.text import readable
 
 Probability = Callable[[Ids, int], float]  # that the model gives the token at a position
 EXPECTED = 0.01  # after "Mark", " Zuckerberg" is at least this likely, and after "When", " John" is not
@@ -39,56 +39,6 @@ def key_of(text: str) -> str:
     return text.strip().casefold()
 
 
-class Spelling:
-    """Ids as text, and back. In a model with no tokenizer, each token is a word that is named by its id."""
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.tokenizer = model, model.any_tokenizer
-        added = {} if self.tokenizer is None else self.tokenizer.backend.get_added_tokens_decoder()
-        self.special = {i for i, token in added.items() if token.special} | {model.bos()}
-        self._spaced = self.tokenizer is None or self.tokenizer.backend.decoder is None  # a space parts all tokens
-
-    def tokens(self, ids: Iterable[int]) -> list[str]:
-        return [" " * self._spaced + token for token in self.model.tokens(ids)]
-
-    def text(self, ids: Iterable[int]) -> str:
-        return as_typed(self.tokens(ids))
-
-    def ids(self, text: str) -> Ids:
-        """Of text that follows other text."""
-        return tuple(self.model.need_tokenizer().continuation(text))
-
-    def is_usual(self, ids: Ids) -> bool:
-        """Whether these are the tokens that their own text is read as, so that the text can stand for them."""
-        return self.tokenizer is None or self.ids(self.text(ids)) == ids
-
-    def form(self, token: int) -> str | None:
-        """What a token shares with those that can take its place: its spacing, its case, and whether it is letters,
-        digits, marks or a part of a character. None for a special token, or one that the tokenizer does not have."""
-        if token in self.special or (self.tokenizer and self.tokenizer.backend.id_to_token(token) is None):
-            return None
-        if self._spaced:
-            return "word"
-        (text,) = self.tokens([token])
-        if BYTE.search(text):
-            return " " * text.startswith(" ") + "%" * len(BYTE.findall(text))
-        classes = re.sub(r"([aL.])\1+", r"\1", "".join(map(_class_of, text)))
-        return re.sub("AA+", "AA", classes) + " alone" * (len(text.strip()) == 1)
-
-    def is_common_word(self, text: str) -> bool:
-        """Whether a word has its capital only for starting a sentence. Vocabularies list commoner tokens first."""
-        lower, upper = self.ids(" " + text.strip().lower()), self.ids(" " + text.strip())
-        return len(lower) == 1 and (len(upper) > 1 or lower[0] < upper[0])
-
-
-def _class_of(character: str) -> str:
-    if character.isspace():
-        return character
-    if character.isalpha():
-        return "A" if character.isupper() else "a" if character.islower() else "L"
-    return "0" if character.isdigit() else "."
-
-
 def words_in(ids: Ids, fixed: Collection[int], spelling: Spelling, probability: Probability) -> list[Word]:
     """Each word and name of the prompt, outside the `fixed` positions and the special tokens. One that is repeated is
     also listed once more, for all of its places together."""
@@ -115,7 +65,11 @@ def _with_names(words: Sequence[Word], ids: Ids, spelling: Spelling, probability
         if not (_adjacent(first, second) and second.text[0] == " " and _capitalised(first) and _capitalised(second)):
             return False
         is_known = key_of(first.text + second.text) in {word.key for word in named}
-        if is_known or " " in first.text.strip() or (before and _adjacent(before, first) and re.search(r"[\w,]$", before.text)):
+        if (
+            is_known
+            or " " in first.text.strip()
+            or (before and _adjacent(before, first) and re.search(r"[\w,]$", before.text))
+        ):
             return True
         at = second.spans[0].start  # a name that the prompt has had already is likely after any word
         return not spelling.is_common_word(first.text) or (ids[at] not in ids[:at] and probability(ids, at) >= EXPECTED)

@@ -1,0 +1,94 @@
+"""The tables of cues.md: do found baselines show the heads that a reference baseline shows, and at what cost?
+
+python benchmarks/cues.py agreement MODEL ["tuned" | "held out"]
+python benchmarks/cues.py speed
+"""
+
+import json
+import re
+import statistics
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+from common import PAIR, PROSE, seconds
+
+import pathalg as pa
+
+PROMPTS = [json.loads(line) for line in (Path(__file__).parent / "data" / "prompts.jsonl").read_text().splitlines()]
+ENOUGH, CUES_TRIED = 0.85, 3
+
+
+def head_values(model, row, baseline):
+    """The sum of the paths through each head, over its ports."""
+    values = Counter()
+    for node in pa.nodes(pa.trace(model, row["prompt"], row["target"], baseline=baseline)).nodes:
+        if head := re.match(r"\d+\.\d+", node["node"]):
+            values[head[0]] += node["value"]
+    return values
+
+
+def correlation(ours, theirs):
+    return statistics.correlation([ours[head] for head in theirs], list(theirs.values()))
+
+
+def agreement(name, half=None):
+    """A line for each prompt whose top prediction is its target, and then the counts."""
+    model, counts = pa.load(name), Counter()
+    for row in PROMPTS:
+        if half not in (None, row["half"]):
+            continue
+        run = pa.trace(model, row["prompt"])
+        if run.question.questions[0].target != row["target"]:
+            continue
+        reference, cues = head_values(model, row, row["baseline"]), pa.cues(run).cues
+        scored = [
+            (cue, correlation(head_values(model, row, [swap.baseline for swap in cue.swaps]), reference))
+            for i, cue in enumerate(cues)
+            if i < CUES_TRIED or cue.chosen
+        ]
+        counts[row["half"], "right"] += 1
+        counts[row["half"], "top three"] += any(r > ENOUGH for _, r in scored[:CUES_TRIED])
+        counts[row["half"], "default"] += any(r > ENOUGH for cue, r in scored if cue.chosen)
+        print(json.dumps(row["prompt"]))
+        for cue, r in scored:
+            swaps = ", ".join(f"{swap.text!r} → {swap.prediction!r}" for swap in cue.swaps)
+            print(f"  {'*' if cue.chosen else ' '} r = {r:+.2f}  {cue.text!r} at {cue.positions}: {swaps}", flush=True)
+    for (which, what), count in sorted(counts.items()):
+        print(f"{name}, {which}, {what}: {count}")
+
+
+def in_forward_passes(work, prompt, repeats):
+    """F is one transformers forward pass of the prompt. The two are timed in turns, since a machine's speed drifts.
+    Each turn has a model that has found no cues yet, so what is computed once for a model is counted."""
+    import transformers
+
+    oracle = torch.no_grad()(transformers.AutoModelForCausalLM.from_pretrained("gpt2", dtype=torch.float32))
+    turns = []
+    for _ in range(repeats):
+        model = pa.load("gpt2")
+        ids = torch.tensor([pa.trace(model, prompt).rows[0].examples[0].prompt.ids])
+        turns.append((seconds(lambda: work(pa.trace(model, prompt)), 1), seconds(lambda: oracle(ids), 3)))  # noqa: B023
+    ours, forward = map(statistics.median, zip(*turns, strict=True))
+    return f"{ids.shape[1]} tokens | {ours / forward:.1f} F | {ours:.2f} s, F = {forward:.3f} s"
+
+
+def long_prompt():
+    """A fact, some hundreds of words about other things, and a question about the fact."""
+    fact, question = "The secret password is monkey. ", "As we said at the start, the secret password is"
+    tokenizer = pa.load("gpt2").need_tokenizer()
+    filler = tokenizer.encode(PROSE * 30)[: 1000 - len(tokenizer.encode(fact + question)) - 1]
+    return fact + tokenizer.backend.decode(filler) + ". " + question
+
+
+def speed():
+    print("cues |", in_forward_passes(pa.cues, PAIR["prompt"], 5), flush=True)
+    print("explain |", in_forward_passes(pa.explain, PAIR["prompt"], 5), flush=True)
+    print("cues |", in_forward_passes(lambda run: print(pa.cues(run).table().text()), long_prompt(), 1))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", pa.PathalgWarning)
+    {"agreement": agreement, "speed": speed}[sys.argv[1]](*sys.argv[2:])
