@@ -113,11 +113,12 @@ def cues(run: Run, *, cue: str | None = None) -> Cues:
     from pathalg.engine.run import checked_run  # which imports torch, as a saved result need not
     from pathalg.engine.tracing import explainable, with_cues
 
-    run = with_cues(checked_run(run), cue)
-    found = (run if cue is None else explainable(run)).findings
-    if found is None:
+    run = with_cues(checked_run(run), cue, paired=False)
+    if run.findings is None:
         raise PathalgError("cues are for a question with no baseline, and this has one: leave it out")
-    return Cues(question=run.question, **vars(found))
+    if cue is not None:
+        explainable(run.findings)
+    return Cues(question=run.question.under_contrast(), **vars(run.findings))
 
 
 def found_tables(reply: Sequence[ReplyToken] | None, listed: Sequence[Cue], brief: bool) -> list[Table]:

@@ -49,7 +49,7 @@ class Candidates:
     def starts(self, words: Sequence[Word]) -> dict[Word, list[Start]]:
         """The most promising first."""
         tokens = sorted({self.ids[at] for word in words for at in changeable(word)})
-        near = dict(zip(tokens, self.neighbours.nearest(tokens), strict=True))
+        near = dict(zip(tokens, self.neighbours.nearest(tokens), strict=True)) if tokens else {}
         return {
             word: sorted(
                 (start for at in changeable(word) for start in self._starts_at(word, at, near[self.ids[at]])),

@@ -34,9 +34,12 @@ class _Found:
 
 def find(
     reader: Reader, rows: Sequence[Tokenised], cue: object, weights: Weights, memory: int, ranks: Ranks
-) -> tuple[list[Tokenised], Findings]:
-    """One prompt is set against each swap of its cue. Many are each set against their best, so that all weigh the
-    same, and those with no cue are left out. If no row has one, the rows come back with no baselines."""
+) -> tuple[list[Tokenised], list[Tokenised], Findings]:
+    """The rows with the targets that were chosen for them, the same against their baselines, and the findings.
+
+    One prompt is set against each swap of its cue. Many are each set against their best, so that all weigh the same,
+    and those with no cue are left out.
+    """
     if not isinstance(cue, str) or not cue.strip():
         raise PathalgError(
             f"the cue is {brief(cue)}: give a word of the prompt, or {AUTO!r} for the best that is found"
@@ -53,7 +56,7 @@ def find(
         left_out=[i for i, one in enumerate(found) if not one.pairs],
         nothing=nothing,
     )
-    return pairs or [one.row for one in found], findings
+    return [one.row for one in found], pairs, findings
 
 
 class _Finder:

@@ -57,20 +57,20 @@ class Search:
         unknown = [word for word in self.words if word not in self.drops]
         if len(unknown) > (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(self.ids))):
             unknown = shortlist(unknown, sensitivities(self.spelling.model.shape, self.scorer), count)
-        self._blank(unknown)
+        everywhere = {at for word in self.words for at in word.positions}
+        swapper = Swapper(self.scorer, self.spelling, [*self.drops, *unknown, *named], everywhere)
+        self._blank(unknown, swapper.own.score)
         tries = min(MOST_SWAPS, max(FEWEST_SWAPS, TOKENS_SWAPPED // len(self.ids)))
         width = round(0.6 * tries / FIRST_TRIES)
         ranked = sorted(self.drops, key=lambda word: -self.drops[word] * self.weight(word))
         first, reserve = ranked[:width], ranked[width : 2 * width]
-        self._blank([word for word in named if word not in self.drops])
-        everywhere = {at for word in self.words for at in word.positions}
-        swapper = Swapper(self.scorer, self.spelling, [*first, *reserve, *named], everywhere)
+        self._blank([word for word in named if word not in self.drops], swapper.own.score)
         swapper.attempt(first, FIRST_TRIES)
         lacking = [word for word in first if _shows_promise(swapper.trials[word])][: width // 2]
         swapper.attempt(lacking, (tries - FIRST_TRIES * width) // max(1, len(lacking)))
         if not any(trial.is_natural for trials in swapper.trials.values() for trial in trials):
             # An answer that is the model's default, such as "he", survives the blanking of its cue, but not a swap.
-            swapper.attempt([*first[:2], *reserve], FIRST_TRIES if tries < MOST_SWAPS else 2 * FIRST_TRIES)
+            swapper.attempt([*first[:2], *reserve], 1 if tries == FEWEST_SWAPS else 2 * FIRST_TRIES)
         if not any(trial.is_natural for word in named for trial in swapper.trials[word]):
             swapper.attempt(named, 4 * FIRST_TRIES)
         self.n_trials = sum(map(len, swapper.trials.values()))
@@ -105,10 +105,9 @@ class Search:
                 found.append(Word("".join(tokens[start:stop]), (range(start, stop),)))
         return [*found, Word(found[0].text, tuple(word.spans[0] for word in found))] if len(found) > 1 else found
 
-    def _blank(self, words: Sequence[Word]) -> None:
-        if words:
-            own, *blanked = (o.score for o in self.scorer.outcomes([self.ids, *(w.blanked(self.ids) for w in words)]))
-            self.drops |= {word: own - score for word, score in zip(words, blanked, strict=True)}
+    def _blank(self, words: Sequence[Word], score: float) -> None:
+        outcomes = self.scorer.outcomes([word.blanked(self.ids) for word in words])
+        self.drops |= {word: score - outcome.score for word, outcome in zip(words, outcomes, strict=True)}
 
 
 def _shows_promise(trials: Sequence[Trial]) -> bool:

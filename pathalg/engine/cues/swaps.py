@@ -64,11 +64,12 @@ class Swapper:
         (self.own,) = scorer.outcomes([self.ids], [positions])
         self.before = dict(zip(positions, self.own.prompt, strict=True))
         self.candidates = Candidates(scorer, spelling, self.neighbours, self.before, others)
-        self.untried = self.candidates.starts(words)
+        self.untried: dict[Word, list[Start]] = {}
         self.trials: dict[Word, list[Trial]] = {word: [] for word in words}
 
     def attempt(self, words: Sequence[Word], count: int) -> None:
         """Try up to `count` more swaps of each word."""
+        self.untried |= self.candidates.starts([word for word in words if word not in self.untried])
         # Many starts of a long word lead to no good ending, so more are taken, and the likeliest are tried.
         starts = {word: self._take(word, count if len(word.spans[0]) == 1 else 2 * count) for word in words}
         swaps = self.candidates.finished(starts)
