@@ -10,8 +10,8 @@ import transformers
 from conftest import hub_model
 
 import pathalg as pa
-from pathalg.engine.cues.blanking import sensitivities
-from pathalg.engine.cues.scoring import Scorer
+from pathalg.engine.cues.shortlist import shares
+from pathalg.engine.cues.words import Word
 
 SHIP = "She saw the green ship. It was a green"
 IOI = "When John and Mary went to the shops, John gave the bag to"
@@ -61,13 +61,12 @@ def test_drops_and_predictions_are_those_of_transformers(name, versus):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2/narrow"])
-def test_the_shortlists_sweep_gives_the_gradient_that_autograd_does(name):
-    oracle, run = tiny.oracle(name), pa.trace(tiny.model(name), tiny.IDS, 3, 4)
-    embedded = oracle.get_input_embeddings()(torch.tensor(tiny.IDS)).requires_grad_()
-    logits = oracle(inputs_embeds=embedded[None]).logits[0, -1]
-    (gradient,) = torch.autograd.grad(logits[3] - logits[4], embedded)
-    ours = sensitivities(run.model.shape, Scorer(run.executor.weights, run.request.rows[0], 10**9))
-    assert ours.tolist() == pytest.approx(gradient.norm(dim=-1).tolist(), rel=1e-3)
+def test_the_shortlists_shares_add_up_to_what_blanking_all_the_words_costs(name):
+    run, words = pa.trace(tiny.model(name), tiny.IDS, 3), [Word("", (range(at, at + 2),)) for at in (1, 5, 8)]
+    own, without = (log_probabilities(tiny.oracle(name), tiny.IDS, at)[-1, 3] for at in ((), (1, 2, 5, 6, 8, 9)))
+    found = shares(run.model.shape, run.executor.weights, run.request.rows[0], words)
+    assert sum(found.values()) == pytest.approx(float(own - without), abs=1e-4)
+    assert all(found.values())
 
 
 def test_ids_with_no_tokenizer_have_cues_and_baselines_of_ids():

@@ -11,6 +11,7 @@ from conftest import ROOT
 from test_cues import chosen, log_probabilities
 
 import pathalg as pa
+from pathalg.engine import generation
 
 TEMPLATE = (
     "{{ bos_token }}{% if polite %}Please read. {% endif %}The old ship is here."
@@ -45,6 +46,14 @@ def test_the_generated_target_is_what_transformers_generates(name):
     prompts = [tiny.IDS, tiny.OTHER[3:]]
     run = pa.trace(tiny.model(name), prompts, generate=5)
     assert [target_ids(row) for row in run.rows] == [greedy(name, ids, 5) for ids in prompts]
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_a_pass_that_keeps_no_pattern_gives_transformers_log_probabilities(name):
+    sequences = [tuple(tiny.IDS), tuple(tiny.OTHER[3:])]
+    results = generation.log_probabilities(tiny.model(name).weights(), sequences, [[0, 9], [2, 6]], 10**9)
+    for ids, places, ours in zip(sequences, ([0, 9], [2, 6]), results, strict=True):
+        assert torch.allclose(ours.float(), tiny.logits(name, ids).log_softmax(-1)[places], atol=1e-4)
 
 
 def test_a_reply_stops_at_the_end_of_the_context():

@@ -111,14 +111,15 @@ def cues(run: Run, *, cue: str | None = None) -> Cues:
         'contrast'
     """
     from pathalg.engine.run import checked_run  # which imports torch, as a saved result need not
-    from pathalg.engine.tracing import explainable, with_cues
+    from pathalg.engine.tracing import cues_alone, explainable, with_cues
 
-    run = with_cues(checked_run(run), cue, paired=False)
+    if cue is None and not checked_run(run).has_baseline:
+        question, found = cues_alone(run)
+        return Cues(question=question, **vars(found))
+    run = explainable(with_cues(checked_run(run), cue))
     if run.findings is None:
         raise PathalgError("cues are for a question with no baseline, and this has one: leave it out")
-    if cue is not None:
-        explainable(run.findings)
-    return Cues(question=run.question.under_contrast(), **vars(run.findings))
+    return Cues(question=run.question, **vars(run.findings))
 
 
 def found_tables(reply: Sequence[ReplyToken] | None, listed: Sequence[Cue], brief: bool) -> list[Table]:

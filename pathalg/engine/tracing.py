@@ -28,7 +28,7 @@ from pathalg.progress import counter, track
 from pathalg.questions.arguments import asked_rows, columns_read, one_of
 from pathalg.questions.as_text import as_given
 from pathalg.questions.chats import Chat
-from pathalg.questions.cues import AUTO
+from pathalg.questions.cues import AUTO, Findings
 from pathalg.questions.question import Question, RowQuestion
 from pathalg.questions.reader import Reader
 from pathalg.questions.sequences import Tokenised, rows_of
@@ -196,24 +196,39 @@ def explainable(run: Run) -> Run:
 
 
 def _against_cues(request: Request, cue: object, weights: Weights, memory: int, ranks: Ranks) -> Run:
+    rows, pairs, findings = _sought(request, cue, weights, memory, ranks)
+    run = trace_rows(replace(request, rows=pairs or rows, rule=request.rule if pairs else None), weights, memory, ranks)
+    run.findings = findings
+    run.question.notes.extend(findings.notes())
+    return run
+
+
+@plain_torch()
+def cues_alone(run: Run) -> tuple[Question, Findings]:
+    """What `with_cues` finds for a run with no baseline, without the cost of tracing the baselines."""
+    assert run.request is not None
+    weights, memory, ranks = run.executor.weights, run.executor.memory, run.executor.ranks
+    rows, _, findings = _sought(run.request, AUTO, weights, memory, ranks)
+    if rows[0].reply:  # which may have given it another target
+        run = trace_rows(replace(run.request, rows=rows), weights, memory, ranks)
+    return replace(run.question.under_contrast(), notes=[*run.question.notes, *findings.notes()]), findings
+
+
+def _sought(
+    request: Request, cue: object, weights: Weights, memory: int, ranks: Ranks
+) -> tuple[list[Tokenised], list[Tokenised], Findings]:
     """A chat with no target is asked about its reply, since the first token of that is seldom what matters."""
-    reader, rows = request.reader, request.rows
-    if not rows[0].target:
+    reader, rows, cells = request.reader, request.rows, request.rows[0].asked.cells
+    if "target" not in cells and not rows[0].reply:
         if request.measure is not None and not request.measure.scores_answers:
             raise PathalgError(
                 "cues are those of an answer, and a measure of your own names none: give a target or a baseline"
             )
-        if reader.chat.messages(rows[0].asked.cells["prompt"]) and "position" not in rows[0].asked.cells:
+        if reader.chat.messages(cells["prompt"]) and "position" not in cells:
             rows = with_replies(reader.model, weights, rows, REPLY_TOKENS, memory)
-        else:
+        elif not rows[0].target:
             rows = _with_predictions(weights, rows, memory)
-    rows, findings = find(reader, rows, cue, weights, memory, ranks)
-    run = trace_rows(
-        replace(request, rows=rows, rule=None if findings.nothing else request.rule), weights, memory, ranks
-    )
-    run.findings = findings
-    run.question.notes.extend(findings.notes())
-    return run
+    return find(reader, rows, cue, weights, memory, ranks)
 
 
 def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) -> Run:
@@ -262,7 +277,7 @@ def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) ->
         questions=[_row_question(reader, row, has_target=bool(target)) for row in tokenised],
     )
     run = Run(model, executor, question, figures[:, :runs])
-    run.request = request
+    run.request = replace(request, rows=tokenised)
     if not measure.needs_vocabulary and versus is None and abs(behaviour.offset) > LARGE_OFFSET * abs(run.output):
         question.notes.append(
             f"All logits share an offset, which {'changes by' if rule.uses_baseline else 'is'} "

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import torch
 
-from pathalg.engine.cues.blanking import sensitivities, shortlist
 from pathalg.engine.cues.scoring import Scorer
+from pathalg.engine.cues.shortlist import shares, shortlist
 from pathalg.engine.cues.swaps import LEAST_DROP
-from pathalg.engine.cues.words import Word, key_of, words_in
+from pathalg.engine.cues.words import Word, blanked, key_of, words_in
 from pathalg.engine.generation import log_probabilities
 from pathalg.model.examples import Tokens
 from pathalg.questions.cues import ReplyToken
@@ -34,11 +34,10 @@ class Reliance:
         own = [word for word in everywhere if self.start <= word.positions[0] < len(ids) - 1]
         if len(given) + len(own) > 1.5 * (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(ids))):
             whole = replace(row, prompt=Tokens.plain(ids[: self.start]), target=tuple((t,) for t in row.reply))
-            sensitivity = sensitivities(spelling.model.shape, Scorer(scorer.weights, whole, scorer.memory))
-            sensitivity = torch.cat([sensitivity, sensitivity.new_zeros(1)])  # nothing reads the last token
-            given, own = shortlist(given, sensitivity, count), shortlist(own, sensitivity, count // 2)
+            share = shares(spelling.model.shape, scorer.weights, whole, given + own)
+            given, own = shortlist(given, share, count), shortlist(own, share, count // 2)
         self.words, self.n_given = given + own, len(given)
-        sequences = [ids[:-1], *(word.blanked(ids)[:-1] for word in self.words)]
+        sequences = [ids[:-1], *(blanked(ids, [word])[:-1] for word in self.words)]
         places = [range(self.start - 1, len(ids) - 1)] * len(sequences)
         results = log_probabilities(scorer.weights, sequences, places, scorer.memory)
         scores = torch.stack([log_p[range(len(row.reply)), list(row.reply)] for log_p in results]).cpu()

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pathalg.engine.cues.blanking import sensitivities, shortlist
 from pathalg.engine.cues.scoring import Scorer
+from pathalg.engine.cues.shortlist import shares, shortlist
 from pathalg.engine.cues.swaps import KEPT, RIVALS_SHARE, SLIGHT_STRAIN, Swapper, Trial, best
-from pathalg.engine.cues.words import Word, key_of, words_in
+from pathalg.engine.cues.words import Word, blanked, key_of, words_in
 from pathalg.questions.spelling import Spelling
 
 # Each blanking and each swap is a forward pass, so a long prompt gets fewer of them.
@@ -56,7 +56,9 @@ class Search:
         self.drops = {word: known[word.positions] for word in self.words if word.positions in known}
         unknown = [word for word in self.words if word not in self.drops]
         if len(unknown) > (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(self.ids))):
-            unknown = shortlist(unknown, sensitivities(self.spelling.model.shape, self.scorer), count)
+            unknown = shortlist(
+                unknown, shares(self.spelling.model.shape, self.scorer.weights, self.scorer.row, self.words), count
+            )
         everywhere = {at for word in self.words for at in word.positions}
         swapper = Swapper(self.scorer, self.spelling, [*self.drops, *unknown, *named], everywhere)
         self._blank(unknown, swapper.own.score)
@@ -106,7 +108,7 @@ class Search:
         return [*found, Word(found[0].text, tuple(word.spans[0] for word in found))] if len(found) > 1 else found
 
     def _blank(self, words: Sequence[Word], score: float) -> None:
-        outcomes = self.scorer.outcomes([word.blanked(self.ids) for word in words])
+        outcomes = self.scorer.outcomes([blanked(self.ids, [word]) for word in words])
         self.drops |= {word: score - outcome.score for word, outcome in zip(words, outcomes, strict=True)}
 
 

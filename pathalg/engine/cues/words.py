@@ -29,9 +29,10 @@ class Word:
     def key(self) -> str:
         return key_of(self.text)
 
-    def blanked(self, ids: Ids) -> Ids:
-        hidden = set(self.positions)
-        return tuple(MEAN_TOKEN if at in hidden else token for at, token in enumerate(ids))
+
+def blanked(ids: Ids, words: Sequence[Word]) -> Ids:
+    hidden = {at for word in words for at in word.positions}
+    return tuple(MEAN_TOKEN if at in hidden else token for at, token in enumerate(ids))
 
 
 def key_of(text: str) -> str:
