@@ -10,6 +10,7 @@ import transformers
 from conftest import hub_model
 
 import pathalg as pa
+from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.shortlist import shares
 from pathalg.engine.cues.words import Word
 
@@ -64,7 +65,7 @@ def test_drops_and_predictions_are_those_of_transformers(name, versus):
 def test_the_shortlists_shares_add_up_to_what_blanking_all_the_words_costs(name):
     run, words = pa.trace(tiny.model(name), tiny.IDS, 3), [Word("", (range(at, at + 2),)) for at in (1, 5, 8)]
     own, without = (log_probabilities(tiny.oracle(name), tiny.IDS, at)[-1, 3] for at in ((), (1, 2, 5, 6, 8, 9)))
-    found = shares(run.model.shape, run.executor.weights, run.request.rows[0], words)
+    found = shares(run.model.shape, Scorer(run.executor.weights, run.request.rows[0], 10**9), words)
     assert sum(found.values()) == pytest.approx(float(own - without), abs=1e-4)
     assert all(found.values())
 

@@ -34,7 +34,7 @@ class Reliance:
         own = [word for word in everywhere if self.start <= word.positions[0] < len(ids) - 1]
         if len(given) + len(own) > 1.5 * (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(ids))):
             whole = replace(row, prompt=Tokens.plain(ids[: self.start]), target=tuple((t,) for t in row.reply))
-            share = shares(spelling.model.shape, scorer.weights, whole, given + own)
+            share = shares(spelling.model.shape, Scorer(scorer.weights, whole, scorer.memory), given + own)
             given, own = shortlist(given, share, count), shortlist(own, share, count // 2)
         self.words, self.n_given = given + own, len(given)
         sequences = [ids[:-1], *(blanked(ids, [word])[:-1] for word in self.words)]

@@ -56,9 +56,7 @@ class Search:
         self.drops = {word: known[word.positions] for word in self.words if word.positions in known}
         unknown = [word for word in self.words if word not in self.drops]
         if len(unknown) > (count := max(FEWEST_BLANKINGS, TOKENS_BLANKED // len(self.ids))):
-            unknown = shortlist(
-                unknown, shares(self.spelling.model.shape, self.scorer.weights, self.scorer.row, self.words), count
-            )
+            unknown = shortlist(unknown, shares(self.spelling.model.shape, self.scorer, self.words), count)
         everywhere = {at for word in self.words for at in word.positions}
         swapper = Swapper(self.scorer, self.spelling, [*self.drops, *unknown, *named], everywhere)
         self._blank(unknown, swapper.own.score)

@@ -6,20 +6,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pathalg.engine.batch import Batch
+from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.words import Word, blanked
+from pathalg.engine.executor import Executor
 from pathalg.engine.measures import LogProbability
+from pathalg.engine.ranks import Ranks
 from pathalg.engine.run import extras_of
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import Sources
-from pathalg.layers.weights import Weights
 from pathalg.model.examples import Tokens
 from pathalg.model.graph import lower
 from pathalg.model.rules import CONTRAST
 from pathalg.model.shape import Shape
 from pathalg.paths.selection import select
-from pathalg.questions.sequences import Tokenised, rows_of
+from pathalg.questions.sequences import rows_of
 
 
 class _ByPosition(Covectors):
@@ -30,16 +31,17 @@ class _ByPosition(Covectors):
         self.values.append(values.sum((0, 1, 3)))
 
 
-def shares(shape: Shape, weights: Weights, row: Tokenised, words: Sequence[Word]) -> dict[Word, float]:
+def shares(shape: Shape, scorer: Scorer, words: Sequence[Word]) -> dict[Word, float]:
     """The sum of the paths that start at each word, against a baseline in which all the words are blanked.
 
     This finds cues more surely than a gradient does, which vanishes where the model is sure.
     """
-    (plain,), measure = rows_of([row], scored=True), LogProbability()
+    (plain,), measure = rows_of([scorer.row], scored=True), LogProbability()
     pairs = (replace(one, baseline=Tokens.plain(blanked(one.prompt.ids, words))) for one in plain.examples)
     rows = [replace(plain, examples=tuple(pairs))]
     graph = lower(shape, CONTRAST, extras_of(rows, measure))
-    batch, kept = Batch(weights, graph, rows, measure, whole=True), _ByPosition()
+    (batch,) = Executor(scorer.weights, graph, rows, measure, scorer.memory, Ranks()).batches(all_slots=True)
+    kept = _ByPosition()
     sweep_backward(Transitions(Binding(select(graph, None), batch.templates), batch), kept)
     by_position = [sum(values) for values in zip(*(source.tolist() for source in kept.values), strict=True)]
     return {word: sum(by_position[at] for at in word.positions if at < batch.width) for word in words}
