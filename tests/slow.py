@@ -121,14 +121,22 @@ def values(model, run, resolved=False):
     def vectors(source, steps):
         if not steps:
             return split((), sources[source][None])
-        return [part for places, x in vectors(source, steps[:-1]) for part in split(places, maps[steps[-1]](x))]
+        before = Path(source, steps[:-1], run.rule)
+        arriving = [(places, carried(x, before, steps[-1].node)) for places, x in vectors(source, steps[:-1])]
+        return [part for places, x in arriving for part in split(places, maps[steps[-1]](x))]
+
+    def carried(x, path, to=None):
+        stages, stage_of = trace.stages(trace.graph), trace.graph.stage_of
+        for stage in stages[stage_of[path.nodes[-1]] + 1 : stage_of.get(to)]:
+            x = stage.carry(x) if stage.carry else x
+        return x
 
     paths = list(every_path(model, run.rule))
     paths += [Path(CHANCE, (), run.rule)] * (run.rule != "contrast" and not run.measure.linear)
     paths += [Path(POS, path.steps, run.rule) for path in paths if trace.graph.unequal]
     return {
         Path(path.source, path.steps, run.rule, places): float(
-            (x if path.source in PAST_THE_STREAM else x * trace.covector).sum() / trace.n_rows
+            (x if path.source in PAST_THE_STREAM else carried(x, path) * trace.covector).sum() / trace.n_rows
         )
         for path in paths
         for places, x in vectors(path.source, path.steps)

@@ -33,11 +33,11 @@ def assert_explained(given, module=None):
 
 
 def hook_on_long_prompts(model):
-    model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: out * 0 if out.shape[1] > 100 else None)
+    model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: out * 0 if out.shape[1] > 14 else None)
 
 
 def pre_hook_on_one_token(model):
-    model.transformer.wte.register_forward_pre_hook(lambda _, ids: (ids[0].masked_fill(ids[0] == 999, 0),))
+    model.transformer.wte.register_forward_pre_hook(lambda _, ids: (ids[0].masked_fill(ids[0] == 1, 0),))
 
 
 def wrapped_forward(model):
@@ -53,38 +53,91 @@ def changed_attribute(model):
     model.transformer.h[0].attn.scaling *= 1.001
 
 
+def steering(model):
+    model.transformer.h[0].register_forward_hook(lambda _, __, out: out + torch.linspace(-1, 1, 24))
+
+
+def steering_in_place_at_the_last_position(model):
+    def hook(_, __, out):
+        out[:, -1] += torch.linspace(-1, 1, 24)
+
+    model.transformer.h[0].register_forward_hook(hook)
+
+
+def hook_that_branches_on_a_token(model):
+    model.transformer.wte.register_forward_hook(lambda _, ids, out: out * 2 if 19 in ids[0] else None)
+
+
+def sum_of_paths(model, ids, baseline=None):
+    return pa.evaluate(pa.trace(model, ids=ids, baseline_ids=baseline, target_id=3, versus_id=4))
+
+
+def own_difference(model, ids):
+    logits = model(torch.tensor([ids])).logits[0, -1]
+    return float(logits[3] - logits[4])
+
+
 @pytest.mark.parametrize(
-    ("change", "says"),
+    "change",
     [
-        (hook_on_long_prompts, "a hook on transformer.h.0.mlp"),
-        (pre_hook_on_one_token, "a hook on transformer.wte"),
-        (wrapped_forward, "a replaced forward in transformer.h.1.mlp"),
-        (swapped_activation, "a GELU in place of the NewGELUActivation"),
-        (changed_attribute, "a scaling at transformer.h.0.attn"),
+        hook_on_long_prompts,
+        pre_hook_on_one_token,
+        wrapped_forward,
+        swapped_activation,
+        changed_attribute,
+        steering,
+        steering_in_place_at_the_last_position,
     ],
 )
-def test_a_change_that_a_probe_would_miss_is_refused(change, says):
-    model = fresh()
+def test_the_paths_of_a_changed_model_add_up_to_its_own_output(change):
+    model, ids = fresh(), [*tiny.IDS, 1, 2, 3, 4, 5, 6]
+    plain = own_difference(model, ids)
     change(model)
-    with pytest.raises(NoFamily, match=says):
-        pa.load(model)
+    loaded, own = pa.load(model), own_difference(model, ids)
+    assert own != plain
+    assert sum_of_paths(loaded, ids) == pytest.approx(own, abs=1e-5)
+    other = [7, *ids[1:]]
+    assert sum_of_paths(loaded, ids, other) == pytest.approx(own - own_difference(model, other), abs=1e-5)
 
 
-def test_a_hook_on_every_module_and_a_patched_class_are_refused(monkeypatch):
-    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), pytest.raises(NoFamily, match="every"):
-        pa.load(fresh())
+@pytest.mark.parametrize("change", [hook_on_long_prompts, steering_in_place_at_the_last_position])
+def test_a_hook_that_heeds_the_length_never_sees_another_rows(change):
+    model, rows = fresh(), [[*tiny.IDS, 1, 2, 3, 4, 5, 6], tiny.IDS]
+    change(model)
+    assert sum_of_paths(model, rows) == pytest.approx(sum(own_difference(model, ids) for ids in rows) / 2, abs=1e-5)
+
+
+def test_a_hook_that_branches_on_its_input_is_followed_or_refused():
+    model = fresh()
+    hook_that_branches_on_a_token(model)
+    assert sum_of_paths(model, tiny.IDS) == pytest.approx(own_difference(model, tiny.IDS), abs=1e-5)
+    with pytest.raises(pa.PathalgError, match=r"transformer\.wte takes another course"):
+        sum_of_paths(model, [*tiny.IDS, 19])
+
+
+def test_a_hook_that_is_removed_later_stays_in_the_loaded_model():
+    model = fresh()
+    with model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: out * 0):
+        loaded, own = pa.load(model), own_difference(model, tiny.IDS)
+    assert sum_of_paths(loaded, tiny.IDS) == pytest.approx(own, abs=1e-5)
+
+
+def test_a_hook_on_every_module_and_a_patched_class_are_followed(monkeypatch):
+    def halved(module, _, out):
+        return out / 2 if type(module).__name__ == "GPT2MLP" else None
+
+    with torch.nn.modules.module.register_module_forward_hook(halved):
+        assert_explained(fresh())
     kind = type(fresh().transformer.h[0].mlp)
-    monkeypatch.setattr(kind, "forward", lambda self, x, own=kind.forward: own(self, x))
-    with pytest.raises(NoFamily, match="replaced forward"):
-        pa.load(fresh())
+    monkeypatch.setattr(kind, "forward", lambda self, x, own=kind.forward: own(self, -x))
+    assert_explained(fresh())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_change_that_leaves_no_other_sign_is_caught_by_the_probe(dtype):
     model = fresh("llama", dtype)
     model.model.rotary_emb.inv_freq *= 1.02
-    with pytest.raises(NoFamily, match="its own output differs"):
-        pa.load(model)
+    assert_explained(model)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama/yarn", "gemma3_text", "opt"])
@@ -120,7 +173,7 @@ def test_attention_that_cannot_be_probed_is_set_aside_and_a_users_own_is_refused
     assert_explained(model, fresh("gemma2"))
     assert model.config._attn_implementation == "flex_attention"
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "flex_attention", lambda *arguments, **keywords: None)
-    with pytest.raises(NoFamily, match="attention function"):
+    with pytest.raises(pa.PathalgError, match="attention function"):
         pa.load(model)
 
 
@@ -176,7 +229,7 @@ def test_several_adapters_and_merged_ones():
 
 def test_an_adapter_that_is_no_change_of_weights_is_refused():
     model = peft.get_peft_model(fresh("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    with pytest.raises(NoFamily):
+    with pytest.raises(pa.PathalgError, match="exact paths"):
         pa.load(model)
 
 

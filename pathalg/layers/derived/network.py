@@ -100,7 +100,9 @@ class Derivation:
         own, real = in_own_order(slots) if slots.unequal else [(order, run) for run in runs], in_slots
         if slots.unequal:
             real = torch.cat([each.outward(self._first_stream(program, [run.ids])) for each, run in own])
-        if self.peeks or slots.present.shape[1] > self.plain_up_to:
+        # Code that ran only at this length might not have run on a shorter sequence of the batch.
+        of_length = not bool(slots.present.all()) and not _sites(program.tape) <= _sites(self.surveyed.tape)
+        if self.peeks or of_length or slots.present.shape[1] > self.plain_up_to:
             self._verify(program, slots, [run.ids for _, run in own])
         tok = in_slots - order.outward(self._positions(program)) if self.has_positions else in_slots
         return tok, real - tok
@@ -148,6 +150,10 @@ class Derivation:
 
 def _names(tape: Tape) -> list[str]:
     return [*(op.name for op in tape.ops), str(len(tape.shapes))]
+
+
+def _sites(tape: Tape) -> set[tuple[str, str]]:
+    return {(op.module, op.name) for op in tape.ops if not getattr(op.function, "is_view", False)}
 
 
 def _shapes(program: Program) -> list[list[LayerShape]]:
