@@ -44,7 +44,11 @@ def own(module, ids):
 def tried(kind):
     """The outcome, and the cells of the table's row."""
     try:
-        module = shrunken.build(shrunken.config(kind))
+        config = shrunken.config(kind)
+        try:
+            module = shrunken.build(config)
+        except (ImportError, shrunken.TooLarge):  # as the other parts of a multimodal model may be
+            module = shrunken.build(config.get_text_config())
         expected = [own(module, PROMPT) - (own(module, baseline) if baseline else 0) for baseline in BASELINES]
     except Exception as error:
         return "unbuilt", "", "", f"not shrunk: {type(error).__name__}: {error}"

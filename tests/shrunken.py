@@ -37,6 +37,7 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _GEMMA = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gemma3n_text": _GEMMA | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": _GEMMA | {"enable_moe_block": True},
@@ -52,6 +53,10 @@ OWN = {
     "qwen3_next": _HYBRID,
     "recurrent_gemma": {"num_hidden_layers": 3},
 }
+
+
+class TooLarge(Exception):
+    pass
 
 
 def config(kind, **changes):
@@ -74,7 +79,7 @@ def build(settings):
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").num_parameters()
     if size > 30_000_000:
-        raise ValueError(f"it still has {size:,} weights")
+        raise TooLarge(f"it still has {size:,} weights")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager").float().eval()
     for parameter in model.parameters():

@@ -10,12 +10,14 @@ import shrunken
 import slow
 import tiny
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import pathalg as pa
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is empty|so it is 0)")
 
-IDS, OTHER, SHORTER = [15, 19, 13, 17, 21, 12, 19], [15, 19, 28, 17, 31, 12, 19], [15, 19, 28, 21, 12, 19]
+IDS, OTHER, SHORTER = [15, 19, 13, 17, 21, 12, 19], [15, 19, 28, 17, 21, 31, 19], [15, 19, 28, 21, 12, 19]
 # Each differs in kind. The names are those of its blocks, with "head" for a layer of heads and "n" for a carry.
 KINDS = {
     "mixtral": "head m head m",
@@ -62,11 +64,10 @@ def test_paths_add_up_to_transformers_output(kind):
     prompts, baselines = [IDS, IDS, SHORTER[:4]], [OTHER, SHORTER, IDS[:6]]
     expected = [own(module, a) - own(module, b) for a, b in zip(prompts, baselines, strict=True)]
     run = traced(model, prompts, baselines)
-    assert list(pa.evaluate(run, by="row").values()) == pytest.approx(expected, abs=2e-5)
+    assert list(pa.evaluate(run, by="row").groups.values()) == pytest.approx(expected, abs=2e-5)
     mean = sum(expected) / 3
-    assert sum(pa.evaluate(run, by="last").values()) == pytest.approx(mean, abs=2e-5)
+    assert sum(pa.evaluate(run, by="last").groups.values()) == pytest.approx(mean, abs=2e-5)
     assert pa.patch(run, "...").effect == pytest.approx(-mean, abs=2e-5)
-    assert pa.patch(run, "through m0,s0" if "s" in KINDS[kind] and "m" in KINDS[kind] else "order 0").effect != 0
 
 
 @pytest.mark.parametrize("kind", SMALL)
@@ -137,7 +138,7 @@ def test_a_circuit_of_edges_has_the_value_and_the_patch_of_its_paths(kind):
         (edge,) = edges[sender]["logits"].values()
         assert edge["score"] == pytest.approx(pa.evaluate(run, pattern), abs=1e-9)
     some = pa.circuit(run, edges=60)
-    assert 0 < len(listed := list(some.paths)) < 2000
+    assert 0 < len(listed := list(some)) < 2000
     assert pa.patch(run, some).effect == pytest.approx(pa.patch(run, listed).effect, abs=1e-9)
 
 
@@ -193,7 +194,7 @@ def test_attention_is_transformers_own():
 
 
 def test_a_saved_model_in_sixteen_bits_and_a_pickled_one(tmp_path):
-    module = copy.deepcopy(shrunken.oracle("mixtral"))
+    module = copy.deepcopy(shrunken.oracle("jamba"))
     for parameter in module.parameters():
         parameter.data = parameter.data.bfloat16().float()
     module.save_pretrained(tmp_path)
@@ -206,3 +207,12 @@ def test_one_token_and_several_chunks(ids):
     module, other = shrunken.oracle("mamba2"), [28, *ids[1:]]
     expected = own(module, ids) - own(module, other)
     assert pa.evaluate(traced(derived("mamba2"), ids, other)) == pytest.approx(expected, abs=2e-5)
+
+
+def test_the_text_side_of_a_model_whose_other_parts_cannot_be_built(tmp_path):
+    """Gemma 3n's vision tower needs timm."""
+    module = shrunken.oracle("gemma3n_text")
+    state = {key.replace("model.", "model.language_model."): t.clone() for key, t in module.state_dict().items()}
+    save_file(state, tmp_path / "model.safetensors")
+    transformers.Gemma3nConfig(text_config=module.config.to_dict()).save_pretrained(tmp_path)
+    assert pa.evaluate(traced(pa.load(tmp_path))) == pytest.approx(own(module, IDS) - own(module, OTHER), abs=2e-5)

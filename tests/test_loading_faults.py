@@ -48,9 +48,15 @@ def edit_config(folder, **fields):
         ({"model_type": None, **tiny.lens()[1], "rotary_scaling_factor": 8}, "rotary_scaling_factor"),
     ],
 )
-def test_what_no_family_covers_is_named_before_any_weight_is_read(folder, fields, says):
+def test_what_no_family_covers_is_named_where_there_is_no_code_to_follow(folder, fields, says):
     edit_config(folder, **fields)
     with pytest.raises(NoFamily, match=says):
+        pa.load(load_file(folder / "model.safetensors"), config=folder / "config.json")
+
+
+def test_a_config_that_is_far_larger_than_its_weights_is_refused_before_they_are_made_up(folder):
+    edit_config(folder, model_type="mixtral", hidden_size=2400, intermediate_size=2400)
+    with pytest.raises(pa.PathalgError, match="most of them are missing"):
         pa.load(folder)
 
 

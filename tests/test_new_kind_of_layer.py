@@ -110,7 +110,7 @@ def test_it_sums_for_pairs_of_any_lengths_and_with_no_baseline():
     assert pa.evaluate(traced(None)) == pytest.approx(own(IDS), abs=1e-9)
     run = pa.trace(model(), ids=[IDS, IDS, SHORTER], baseline_ids=[OTHER, SHORTER, OTHER[:4]], target_id=3, versus_id=4)
     expected = [own(IDS) - own(OTHER), own(IDS) - own(SHORTER), own(SHORTER) - own(OTHER[:4])]
-    assert list(pa.evaluate(run, by="row").values()) == pytest.approx(expected, abs=1e-9)
+    assert list(pa.evaluate(run, by="row").groups.values()) == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("baseline", [OTHER, SHORTER])

@@ -1,4 +1,4 @@
-"""What is explained is the user's own model, with its adapters, or else it is refused."""
+"""What is explained is the user's own model, with its adapters and hooks, or else it is refused."""
 
 import copy
 import functools
@@ -42,7 +42,7 @@ def pre_hook_on_one_token(model):
 
 def wrapped_forward(model):
     mlp = model.transformer.h[1].mlp
-    mlp.forward = functools.wraps(mlp.forward)(lambda x, own=mlp.forward: own(x))
+    mlp.forward = functools.wraps(mlp.forward)(lambda x, own=mlp.forward: own(x) / 2)
 
 
 def swapped_activation(model):
@@ -100,11 +100,14 @@ def test_the_paths_of_a_changed_model_add_up_to_its_own_output(change):
     assert sum_of_paths(loaded, ids, other) == pytest.approx(own - own_difference(model, other), abs=1e-5)
 
 
-@pytest.mark.parametrize("change", [hook_on_long_prompts, steering_in_place_at_the_last_position])
-def test_a_hook_that_heeds_the_length_never_sees_another_rows(change):
+def test_a_hook_that_heeds_the_length_never_sees_another_rows():
     model, rows = fresh(), [[*tiny.IDS, 1, 2, 3, 4, 5, 6], tiny.IDS]
-    change(model)
+    steering_in_place_at_the_last_position(model)
     assert sum_of_paths(model, rows) == pytest.approx(sum(own_difference(model, ids) for ids in rows) / 2, abs=1e-5)
+    model = fresh()
+    hook_on_long_prompts(model)
+    with pytest.raises(pa.PathalgError, match="depends on the length"):
+        sum_of_paths(model, rows)
 
 
 def test_a_hook_that_branches_on_its_input_is_followed_or_refused():
@@ -167,14 +170,18 @@ def test_a_model_with_transformers_default_attention(name):
     assert_explained(model)
 
 
-def test_attention_that_cannot_be_probed_is_set_aside_and_a_users_own_is_refused(monkeypatch):
+def test_attention_that_cannot_be_probed_is_set_aside_and_a_users_own_is_followed(monkeypatch):
     model = fresh("gemma2")
     model.set_attn_implementation("flex_attention")
     assert_explained(model, fresh("gemma2"))
     assert model.config._attn_implementation == "flex_attention"
-    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "flex_attention", lambda *arguments, **keywords: None)
-    with pytest.raises(pa.PathalgError, match="attention function"):
-        pa.load(model)
+
+    def queries_alone(module, q, *others, **keywords):
+        return q.transpose(1, 2), None
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", queries_alone)
+    model.set_attn_implementation("sdpa")
+    assert_explained(model)
 
 
 def test_a_model_with_no_unembedding_is_refused():
@@ -229,7 +236,7 @@ def test_several_adapters_and_merged_ones():
 
 def test_an_adapter_that_is_no_change_of_weights_is_refused():
     model = peft.get_peft_model(fresh("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    with pytest.raises(pa.PathalgError, match="exact paths"):
+    with pytest.raises(pa.PathalgError, match="adds tokens"):
         pa.load(model)
 
 

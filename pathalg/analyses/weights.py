@@ -34,6 +34,7 @@ class Folded:
     """`offset` is how far the key stands behind the query, which matters under rotary positions."""
 
     def __init__(self, model: Model, offset: int = 0) -> None:
+        model.need_named_weights("this analysis")
         self.model = model
         self.raw = self.model.weights()
         self.network = self.raw.network

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pathalg.errors import NoFamily
+from pathalg.errors import NoFamily, PathalgError
 from pathalg.files import reason
 
 
@@ -22,6 +22,10 @@ def unwrapped(module: Any) -> Any:
         from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
         from peft.utils import AuxiliaryTrainingWrapper
 
+        if isinstance(module, PeftModel) and module.active_peft_config.is_prompt_learning:
+            raise PathalgError(
+                "this adapter adds tokens of its own to every prompt: use one that changes weights, such as LoRA"
+            )
         if isinstance(module, PeftModel | PeftMixedModel):
             return unwrapped(module.base_model)
         if isinstance(module, BaseTuner):

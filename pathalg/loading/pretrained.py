@@ -1,5 +1,6 @@
 """A folder or hub name as transformers' own module."""
 
+import copy
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,7 @@ from pathalg.files import reason
 from pathalg.isolation import plain_torch
 from pathalg.loading.probe import check_causal
 from pathalg.loading.source import Source
+from pathalg.memory import device_memory
 from pathalg.text import visible
 
 
@@ -65,10 +67,35 @@ def _from_pretrained(source: Source, dtype: torch.dtype, trust_remote_code: bool
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
         auto = transformers.AutoModelForMultimodalLM
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    module, report = auto.from_pretrained(**where, **eager, config=config, dtype=dtype, output_loading_info=True)
+
+    def read(auto: Any, config: Any, **more: Any) -> Any:
+        with torch.device("meta"):
+            count = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code).num_parameters()
+        _check_size(count, source)
+        fits = count * dtype.itemsize < 0.6 * device_memory(torch.device("cpu"), free=True)
+        stored_as = dtype if fits else "auto"  # as the files have them, and converted as they are used
+        return auto.from_pretrained(**where, **eager, **more, config=config, dtype=stored_as, output_loading_info=True)
+
+    try:
+        module, report = read(auto, config)
+    except ImportError:  # another part of a multimodal model needs a library, as Gemma 3n's needs timm
+        if (text := config.get_text_config()) is config:
+            raise
+        module, report = read(transformers.AutoModelForCausalLM, text, key_mapping={r"^model\.language_model": "model"})
     if getattr(module, "is_quantized", False):  # some methods, such as bitsandbytes, dequantise only once loaded
         module = module.dequantize(dtype)
     return module, set(report["missing_keys"])
+
+
+def _check_size(count: int, source: Source) -> None:
+    """transformers makes up the weights that a folder lacks, and may fill all memory before it says so."""
+    if source.folder is not None:
+        held = sum(file.stat().st_size for file in source.folder.iterdir() if file.is_file())
+        if count > 8 * held:
+            raise PathalgError(
+                f"{source.name}'s config describes {count:,} weights, and most of them are missing from its files: "
+                "use a whole language model with its own config"
+            )
 
 
 def _ask_for_plain_weights(config: Any, name: str) -> None:

@@ -75,10 +75,17 @@ def _ready_to_compare(model: Any) -> Iterator[None]:
 
 
 def with_plain_attention(model: Any, change: Callable[[object, str, object], None] = setattr) -> None:
+    """Replace transformers' fused kernels by the plain code that computes the same. A user's own function stays."""
     for module in model.modules():
         config = vars(module).get("config")
-        if re.search("flash|flex", str(getattr(config, "_attn_implementation_internal", ""))):
-            change(config, "_attn_implementation_internal", "eager")
+        name = str(getattr(config, "_attn_implementation_internal", ""))
+        if re.search("flash|flex", name):
+            from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+            if name not in ALL_ATTENTION_FUNCTIONS or ALL_ATTENTION_FUNCTIONS[name].__module__.startswith(
+                "transformers."
+            ):
+                change(config, "_attn_implementation_internal", "eager")
 
 
 def disagreement(weights: Weights, ids: list[int], theirs: Tensor) -> float:

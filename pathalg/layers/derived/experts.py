@@ -34,6 +34,7 @@ class Experts:
     activation: Callable[[Tensor], Tensor]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of each output, given its expert
     gates_inputs: bool = False  # the gate multiplies an expert's input, and not its output
 
     def __len__(self) -> int:
@@ -48,6 +49,7 @@ class Experts:
 
         hidden = self.activation(affine(x * gates[:, None] if self.gates_inputs else x, self.up, self.up_bias))
         out = affine(hidden, self.down, self.down_bias)
+        out = out if self.norm is None else self.norm(out, experts)
         return out if self.gates_inputs else out * gates[:, None]
 
     def dense(self, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -144,7 +146,8 @@ def _forward(module: Any) -> Callable[..., Any] | None:
     up, down = (weight.mT if module.is_transposed else weight for weight in (getattr(module, name), module.down_proj))
     biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     activation = module._apply_gate if module.has_gate else module.act_fn  # noqa: SLF001
-    mixture = Mixture(Experts(up, down, activation, *biases))
+    norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None  # noqa: SLF001
+    mixture = Mixture(Experts(up, down, activation, *biases, norm))
     return lambda *args, **kwargs: opaque(mixture, *args, *kwargs.values())
 
 

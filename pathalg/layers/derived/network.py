@@ -44,6 +44,7 @@ class Derivation:
         for op in (op for op in used if torch.Tag.dynamic_output_shape in getattr(op.function, "tags", ())):
             if any(peek.name == op.name and peek.order == op.order for peek in self.peeks):
                 raise Underivable(f"{op} makes a tensor whose shape depends on the input")
+        self.head = first.head.function.weight  # type: ignore[union-attr]
         self.unembed, self.scale, self.cap = unembedding(first.tape, first.head, first.logits)
         self.surveyed = Program(Surveyor(first.tape, *ids.shape), first.end, self.scale, ids, like)
         self.has_positions = self._adds_positions(self.surveyed)
@@ -58,7 +59,7 @@ class Derivation:
         return ids.to(self.like.device)
 
     def _traced(self, ids: Tensor, positions: Tensor | None = None, dry: bool = True) -> Traced:
-        return traced(self.model, ids, self.like.dtype, self.unembed.weight, dry and not self.peeks, positions)
+        return traced(self.model, ids, self.like.dtype, self.head, dry and not self.peeks, positions)
 
     def _program(self, batch: int, length: int) -> tuple[Program, list[str]]:
         """With the names of the operators that were recorded."""

@@ -27,13 +27,17 @@ def unembedding(tape: Tape, head: Op, logits: Value) -> tuple[Linear[Tensor], fl
         others = [tape.constants.get(a) if type(a) is Value else a for a in op.args]
         other: Any = next((each for each in others if each is not None), 1)
         scalar = not isinstance(other, Tensor) or other.numel() == 1
+        by_token = cap is None and not scalar and other.numel() == other.shape[-1]
         if op.name in ("mul", "div") and scalar and sum(value in tape.embedded for value in op.inputs) == 1:
             factor = float(other) if op.name == "mul" else 1 / float(other)
             if cap is None:
                 scale, bias = scale * factor, None if bias is None else bias * factor
             else:
                 cap *= factor
-        elif op.name == "add" and cap is None and not scalar and other.numel() == other.shape[-1]:
+        elif op.name == "mul" and by_token:
+            factors = other.flatten()[:size]
+            weight, bias = weight * factors[:, None], None if bias is None else bias * factors
+        elif op.name == "add" and by_token:
             bias = other.flatten()[:size] + (0 if bias is None else bias)
         elif op.name == "tanh" and cap is None:
             cap = 1.0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from pathalg.layers.derived.experts import as_operators
 from pathalg.layers.derived.recorder import Recorder
@@ -57,8 +58,7 @@ def traced(
     with ExitStack() as stack:
         stack.enter_context(as_operators(model))
         last_output = _follow_modules(model, recorder, stack)
-        if not dry:
-            stack.enter_context(_Peeks(recorder))
+        stack.enter_context(_AboveOperators(recorder))
         try:
             logits = recorder.value_of(recorder.record(lambda ids: call(model, ids, positions), [ids]))
         except _Reached:
@@ -124,8 +124,8 @@ def _follow_modules(model: Any, recorder: Recorder, stack: ExitStack) -> list[Va
     return last_output
 
 
-class _Peeks(TorchFunctionMode):
-    """Notes the ways of reading a tensor that are not operators."""
+class _AboveOperators(TorchFunctionMode):
+    """Sees what the recorder cannot: Python reading a tensor, and a convolution comparing its arguments' types."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -135,4 +135,6 @@ class _Peeks(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("tolist", "numpy", "__array__") and not self.recorder.paused and self.recorder.is_live(args[0]):
             self.recorder.peek(name, args[0])
+        if name == "conv1d":
+            args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(self.recorder.dtype), (args, kwargs))
         return func(*args, **(kwargs or {}))
