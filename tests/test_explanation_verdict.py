@@ -44,11 +44,14 @@ def test_groups_patched_together_are_patched_as_they_are_alone(at_once, monkeypa
         assert [group.patch_effect, group.restore_effect] == pytest.approx(alone, abs=1e-9)
 
 
+def asking(target):
+    return pa.trace(tiny.model("gpt2"), tiny.IDS, target, target + 1, [*tiny.IDS[:6], 9, 4, 1])
+
+
 @cache
 def many():
-    """One pair of prompts with different answers, which between them earn every verdict."""
-    runs = [pa.trace(tiny.model("gpt2"), tiny.IDS, target, target + 1, tiny.IDS[:6] + [9, 4, 1]) for target in range(5)]
-    return [pa.explain(run, top=64) for run in runs]
+    """One pair of prompts with different answers, which between them earn most verdicts."""
+    return [pa.explain(asking(target), top=64) for target in range(6)]
 
 
 def test_what_patches_contradict_or_only_cancels_is_never_called_explained():
@@ -65,6 +68,20 @@ def test_what_patches_contradict_or_only_cancels_is_never_called_explained():
         if explanation.verdict == "cancelling":
             assert f"add up to {against:+.0%}" in explanation.summary
             assert "main route" not in explanation.summary
+
+
+def test_large_values_that_patching_shows_to_be_idle_are_set_aside_and_named():
+    loud = []
+    for target, explanation in enumerate(many()):
+        run = asking(target)
+        for idle in explanation.set_aside:
+            assert idle["pattern"] not in [group.pattern for group in explanation.groups]
+            moved = [pa.patch(run, f"through {idle['pattern']}", restore=way).effect for way in (False, True)]
+            assert sum(map(abs, moved)) / 2 < abs(run.output) / 5
+            if abs(idle["value"]) > abs(run.output) / 5:
+                loud.append("only cancel: they are patched at" in explanation.summary)
+    assert loud
+    assert all(loud)
 
 
 def test_heads_that_write_opposite_things_are_never_one_group():

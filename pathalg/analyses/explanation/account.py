@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from pathalg.analyses.explanation.choice import tested_groups, with_patches
 from pathalg.analyses.explanation.groups import (
     LEAST_SHARE,
     MAX_GROUPS,
     NodeGroup,
     by_what_they_write,
-    found_groups,
+    candidate_groups,
     given_groups,
     given_words,
     large_nodes,
 )
-from pathalg.analyses.explanation.patches import group_patches
+from pathalg.analyses.explanation.mixtures import largest_experts, routing_of
 from pathalg.analyses.explanation.result import GROUPS, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.survey import Survey
 from pathalg.analyses.explanation.verdict import NEAR_ZERO, opposing, verdict
-from pathalg.analyses.explanation.words import Describer
+from pathalg.analyses.explanation.words import Describer, kind_of, members_of
 from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
 from pathalg.engine.answers import by_answer, has_long_answers
@@ -36,7 +38,8 @@ from pathalg.paths.selection import select
 from pathalg.progress import counter
 from pathalg.types import Groups, Record, Splits
 
-CANCELLED = 0.15  # an effect under this share of the largest node's is near zero
+CANCELLED = 0.15  # an effect under this share of the largest node's is near zero,
+PLAIN = 10  # unless it is so many times what is negligible for its measure
 DIRECT = 0.1  # the share that a group must write straight to the logits, for its tokens to be worth listing
 MISSED = 5  # nodes listed, and also heads, since MLPs may take all the first places
 
@@ -55,7 +58,8 @@ class Effect:
         # A few baselines of one prompt may differ much in how far they move it, and still leave no doubt that they do.
         one_prompt = len({row.examples[0].prompt.own_ids for row in run.rows}) == 1
         doubt = 0.0 if one_prompt and bool((totals * total > 0).all()) else 2 * (error or 0.0)
-        near_zero = abs(total) <= max(CANCELLED * largest, run.measure.negligible, doubt, 1e-9)
+        cancelled = min(CANCELLED * largest, PLAIN * run.measure.negligible or math.inf)
+        near_zero = abs(total) <= max(cancelled, run.measure.negligible, doubt, 1e-9)
         scale = max(abs(total), largest) if near_zero else total
         return Effect(total, error, near_zero, scale or 1.0)
 
@@ -113,15 +117,17 @@ def explain(
         effect = Effect.of(run, survey.totals, survey.nodes)
         large, writes = (large_nodes(sums, LEAST_SHARE * abs(effect.scale)) for sums in (survey.nodes, survey.writes))
         if words:
-            chosen = given_groups(words, survey.nodes, resolution)
+            chosen, idle = with_patches(run, given_groups(words, survey.nodes, resolution)), list[NodeGroup]()
         else:
-            chosen = found_groups(by_what_they_write(large, writes), graph.rule.name, count)
+            candidates = candidate_groups(by_what_they_write(large, writes), graph.rule.name)
+            chosen, idle = tested_groups(run, candidates, count, None if effect.near_zero else effect.total)
         advance()
         found = route_values(run, survey, [group.word for group in chosen])
         routes = _largest_routes(found, chosen, effect, top)
         advance()
         describer = Describer(run, chosen, found.first_row)
-        described = _described(run, chosen, describer, found, effect)
+        described = _described(chosen, describer, found, effect)
+        routing, experts = routing_of(run), largest_experts(run, survey, effect.scale)
         advance()
         if check:
             routes = _patched(run, routes)
@@ -142,6 +148,9 @@ def explain(
         direct=direct,
         flows=_flows(found, chosen),
         missed=_missed(large, chosen, graph.rule.name),
+        set_aside=[_set_aside(group) for group in idle],
+        routing=routing,
+        experts=experts,
         within=within,
         faithfulness=faithfulness,
         verdict=NEAR_ZERO if effect.near_zero else verdict(described, means, direct, effect.total, top),
@@ -188,18 +197,20 @@ def _patched(run: Run, routes: Sequence[Route]) -> list[Route]:
     ]
 
 
-def _described(
-    run: Run, groups: Sequence[NodeGroup], describer: Describer, found: Routes, effect: Effect
-) -> list[Group]:
-    means = found.values.mean(0).tolist()
-    patches = group_patches(run, [group.pattern for group in groups])
-    described = []
-    for j, patch in enumerate(patches):
+def _described(groups: Sequence[NodeGroup], describer: Describer, found: Routes, effect: Effect) -> list[Group]:
+    means, described = found.values.mean(0).tolist(), []
+    for j in range(len(groups)):
         value = sum(mean for bits, mean in enumerate(means) if bits >> j & 1)
         helps = None if effect.near_zero else value * effect.total >= 0
         speaks = j == len(groups) - 1 or abs(float(found.direct[j])) >= DIRECT * abs(effect.scale)
-        described.append(describer.group(j, value, patch, helps, speaks and bool(found.first_row.written[j].any())))
+        described.append(describer.group(j, value, helps, speaks and bool(found.first_row.written[j].any())))
     return described
+
+
+def _set_aside(group: NodeGroup) -> Record:
+    members = members_of(group, group.claim)
+    named = {"label": kind_of(members), "members": list(map(str, members)), "pattern": group.pattern}
+    return named | {"value": group.claim, "patched": group.patched}
 
 
 def _flows(found: Routes, groups: Sequence[NodeGroup]) -> list[Record]:

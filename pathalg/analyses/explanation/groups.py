@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from string import ascii_uppercase
 
 from pathalg.engine.nodes import NodeValue, NodeValues
 from pathalg.engine.run import Run
@@ -27,6 +26,16 @@ class NodeGroup:
     pattern: str
     word: Word
     nodes: list[NodeValue]  # largest first
+    patches: tuple[float, float] = (0.0, 0.0)  # the effects of taking it out and of putting it back, once measured
+
+    @property
+    def claim(self) -> float:
+        """The sum of its nodes' values, in which a path counts once for each of them that it crosses."""
+        return sum(node.value for node in self.nodes)
+
+    @property
+    def patched(self) -> float:
+        return (self.patches[1] - self.patches[0]) / 2
 
     @property
     def depth(self) -> float:
@@ -64,19 +73,15 @@ def by_what_they_write(nodes: Sequence[NodeValue], writes: Sequence[NodeValue]) 
     return sorted(chosen.values(), key=lambda node: -abs(node.value))
 
 
-def found_groups(nodes: Sequence[NodeValue], rule: str, count: int) -> list[NodeGroup]:
-    """The heaviest groups of like nodes, lettered from input to output."""
+def candidate_groups(nodes: Sequence[NodeValue], rule: str) -> list[NodeGroup]:
+    """Groups of like nodes, heaviest first, and as yet unnamed."""
     alike: dict[Hashable, list[NodeValue]] = defaultdict(list)
     for node in nodes:
         alike[_job(node)].append(node)
     candidates = [members[:MAX_MEMBERS] for members in alike.values()]
     candidates.sort(key=lambda members: -sum(abs(node.value) for node in members))
-    groups = []
-    for members in candidates[:count]:
-        pattern = _as_word(members, rule)
-        groups.append(NodeGroup("", pattern, parse_word(pattern, ""), members))
-    groups.sort(key=lambda group: (group.nodes[0].position in LAST, group.depth))
-    return [replace(group, name=letter) for letter, group in zip(ascii_uppercase, groups, strict=False)]
+    patterns = [_as_word(members, rule) for members in candidates]
+    return [NodeGroup("", text, parse_word(text, ""), each) for text, each in zip(patterns, candidates, strict=True)]
 
 
 def _job(node: NodeValue) -> Hashable:

@@ -181,6 +181,9 @@ def _outside_lines(explanation: Explanation) -> list[str]:
         for what, is_head in (("heads", True), ("other nodes", False)):
             missed = [f"{n['node']} {number(n['value'])}" for n in explanation.missed if n["head"] == is_head]
             lines += [f"The largest {what} in no group are {', '.join(map(unbroken, missed))}."] * bool(missed)
+    if explanation.set_aside and explanation.verdict != NEAR_ZERO:
+        idle = (f"{few(group['members'], FEW_MEMBERS)}" for group in explanation.set_aside)
+        lines.append(f"Left out, since patching them does little: {'; '.join(idle)}.")
     return lines
 
 

@@ -28,6 +28,10 @@ Look = Annotated[
 ]
 FlowRecord = Annotated[Record, Holds({"from": str | None, "to": str | None, "port": str, "value": float})]
 Predicted = Annotated[Record, Holds({"token": str, "probability": float})]
+Expert = Annotated[Record, Holds({"node": str, "value": float})]
+SetAside = Annotated[
+    Record, Holds({"label": str, "members": list[str], "pattern": str, "value": float, "patched": float})
+]
 MissedNode = Annotated[Record, Holds({"node": str, "value": float, "head": bool})]
 
 
@@ -38,7 +42,7 @@ class Group:
     Attributes:
         name: A letter, or the name that was given.
         pattern: Its members as one word of the notation, so that `through PATTERN` selects its paths.
-        members: Its heads, MLPs, neurons or features, largest first.
+        members: Its heads, MLPs, neurons or features, largest first, but with those that go against it last.
         description: What is entered, and at which token.
         value: The sum of the paths that cross it.
         patch_effect: The effect, in the real model, of giving those paths the baseline's input.
@@ -146,6 +150,10 @@ class Explanation(RunResult):
         flows: The sum of the paths that go `from` one group, or the input (None), `to` the next that they cross, or
             the logits (None), by each `port`.
         missed: The largest nodes that are in no group, each with its `node`, its `value`, and whether it is a `head`.
+        set_aside: The groups that were left out because patching them does little, each with its `label`, `members`
+            and `pattern`, the sum of its nodes' values as its `value`, and what it is `patched` at.
+        routing: The sum of the paths that enter a router, or None if the model has no mixture of experts.
+        experts: The experts that add most to the effect, each with its `node` and the `value` of the paths through it.
         within: For groups that were given, the sum of the paths whose heads are all in them. Otherwise None.
         faithfulness: With `check` as well, the share of the effect that comes back when those paths alone are given
             the prompt's input in the baseline's run. Otherwise None.
@@ -178,6 +186,9 @@ class Explanation(RunResult):
     direct: float
     flows: list[FlowRecord]
     missed: list[MissedNode]
+    set_aside: list[SetAside]
+    routing: float | None
+    experts: list[Expert]
     within: float | None
     faithfulness: float | None
     verdict: str

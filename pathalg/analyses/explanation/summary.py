@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from pathalg.analyses.explanation import verdict
+from pathalg.model.kinds import MLP
 from pathalg.questions.question import Question
 from pathalg.text import as_typed, quoted, unbroken, unbroken_quotes, visible
 from pathalg.types import Record
@@ -16,13 +17,14 @@ if TYPE_CHECKING:
 
 BLANK = "<mean>"  # how a blanked token is spelt
 MOST_CHANGES, LONGEST_CHANGE = 2, 40  # stretches of changed text that are quoted, and the characters in each
+MUCH_ROUTING = 0.1  # of the effect
 MOST_NAMED = 2  # groups whose patches are quoted in one sentence, and heads named in a group
 
 
 def sentences(explanation: Explanation) -> list[str]:
     """With no-break spaces inside quoted tokens."""
     opening = [_prediction(explanation), _dependence(explanation), *_main_route(explanation)]
-    return [*opening, *verdict_lines(explanation)]
+    return [*opening, *_mixtures(explanation), *verdict_lines(explanation)]
 
 
 def percent(share: float, sign: str = "+") -> str:
@@ -91,13 +93,38 @@ def _main_route(explanation: Explanation) -> list[str]:
 
 def _stop(group: Group) -> str:
     """Heads are named. An MLP's own value says little, since each of a chain may undo the one before."""
-    members = ""
-    if group.has_heads or len(group.members) == 1:
-        more = len(group.members) - MOST_NAMED
-        members = " " + joined([*group.members[:MOST_NAMED], *[f"{more} more"] * (more > 0)])
+    members = f" {_some(group.members)}" if group.kind != MLP.plural or len(group.members) == 1 else ""
     tokens = [unbroken(quoted(token)) for token in group.tokens]
     place = f" at {tokens[0]}" if len(tokens) == 1 else f" at {len(tokens)} tokens" * bool(tokens)
     return f"{group.label}{members}{place} ({visible(group.name)})"
+
+
+def _mixtures(explanation: Explanation) -> list[str]:
+    if explanation.routing is None or explanation.verdict in (verdict.NEAR_ZERO, verdict.CANCELLING):
+        return []
+    routing = explanation.routing / explanation.total
+    amount = percent(routing, "") if abs(routing) >= MUCH_ROUTING else f"Only {percent(routing, '')}"
+    experts = [
+        unbroken(f"{e['node']} ({e['value'] / explanation.total:.0%})") for e in explanation.experts[:MOST_NAMED]
+    ]
+    named = f"The {'experts that carry most are' if experts[1:] else 'expert that carries most is'} {joined(experts)}."
+    return [f"{amount} of the effect goes through routing, which picks and weighs experts.", *[named] * bool(experts)]
+
+
+def _set_aside(explanation: Explanation) -> list[str]:
+    """The largest, if it is large enough for a list of nodes to mislead."""
+    total, group = explanation.total, max(explanation.set_aside, key=lambda group: abs(group["value"]), default=None)
+    if group is None or abs(group["value"]) < verdict.DOUBTED * abs(total):
+        return []
+    return [
+        f"The large values of {group['label']} {_some(group['members'])} ({percent(group['value'] / total)} in all) "
+        f"only cancel: they are patched at {percent(group['patched'] / total)}, and left out of the groups."
+    ]
+
+
+def _some(members: Sequence[str]) -> str:
+    more = len(members) - MOST_NAMED
+    return joined([*members[:MOST_NAMED], f"{more} more"] if more > 1 else members)
 
 
 def verdict_lines(explanation: Explanation) -> list[str]:
@@ -108,7 +135,7 @@ def verdict_lines(explanation: Explanation) -> list[str]:
             "Check the target, or choose a baseline that changes the answer."
         ]
     groups, total = explanation.groups, explanation.total
-    lines = _grounds(explanation)
+    lines = [*_grounds(explanation), *_set_aside(explanation)]
     for found, what in (
         (verdict.in_series(groups, total), "works only in series with other parts"),
         (verdict.backed_up(groups, total), "is backed up by other parts"),

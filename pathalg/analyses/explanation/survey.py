@@ -23,6 +23,7 @@ class AllPaths:
 
     prefixes: Prefixes
     suffixes: dict[LinearLayer, Tensor]  # gz [batch, pos, unit, d], which is the same for all of a block's ports
+    covectors: dict[int, Tensor]  # [1, batch, pos, d_model], which reads the stream after each stage
     starts: list[tuple[Sources, Tensor]]  # with [batch, pos, unit]: the sum of the paths that start there
 
     def z(self, block: LinearLayer, port: str) -> Tensor:
@@ -36,8 +37,12 @@ class AllPaths:
 
 class _Suffixes(Covectors):
     def __init__(self, transitions: Transitions) -> None:
-        self.found = AllPaths(all_prefixes(transitions), {}, [])
+        self.found = AllPaths(all_prefixes(transitions), {}, {}, [])
         sweep_backward(transitions, self)
+
+    def enter(self, n: int, g: Tensor) -> Tensor:
+        self.found.covectors[n] = g[0]
+        return g
 
     def source(self, sources: Sources, values: Tensor) -> None:
         self.found.starts.append((sources, values[0]))
@@ -61,7 +66,7 @@ class Survey:
         self._kept: WeakKeyDictionary[Batch, AllPaths] = WeakKeyDictionary()
         self._through, self._writes = NodeSums(), NodeSums()
         binding, graph = Binding(everything, resolution.templates), everything.graph
-        self.vectors = (12 if graph.split else 3) * len(graph.stages)  # that `all_paths` holds at each position
+        self.vectors = (12 if graph.split else 4) * len(graph.stages)  # that `all_paths` holds at each position
 
         def work(batch: Batch) -> Tensor:
             return self._add(Transitions(binding, batch), batch.labels(resolution))

@@ -48,11 +48,10 @@ class Describer:
         order = sizes.argsort(descending=True, stable=True).tolist()
         return [slot for slot in order if sizes[slot] > LEAST_SLOT * sizes.max()]
 
-    def group(self, j: int, value: float, patches: tuple[float, float], helps: bool | None, with_tokens: bool) -> Group:
-        """`patches` are the effects of taking it out and of putting it back. `helps` says whether it adds to the
-        effect, or is None if there is no effect to add to."""
+    def group(self, j: int, value: float, helps: bool | None, with_tokens: bool) -> Group:
+        """`helps` says whether it adds to the effect, or is None if there is no effect to add to."""
         found, slots = self.groups[j], self.slots(j)
-        members = list(_sizes(found.nodes, lambda node: node_of(node.item)))
+        members = members_of(found, value)
         port = _main(_sizes(found.nodes, lambda node: side_port(node.item)))
         position = _main(_sizes(found.nodes, lambda node: node.position))
 
@@ -75,9 +74,9 @@ class Describer:
             members=list(map(str, members)),
             description=description,
             value=value,
-            patch_effect=patches[0],
-            restore_effect=patches[1],
-            patched=(patches[1] - patches[0]) / 2,
+            patch_effect=found.patches[0],
+            restore_effect=found.patches[1],
+            patched=found.patched,
             kind=like_kind(members[0]).plural if members else "",
             port=port or None,
             position=position,
@@ -181,6 +180,15 @@ def _sizes(nodes: Sequence[NodeValue], key: Callable[[NodeValue], T]) -> dict[T,
     for node in nodes:
         sizes[key(node)] += abs(node.value)
     return dict(sorted(sizes.items(), key=lambda item: -item[1]))
+
+
+def members_of(group: NodeGroup, value: float) -> list[Node]:
+    """Largest first, but those that go against the group's value come last. An early MLP may have the largest value of
+    all, only for later ones to undo it."""
+    net: dict[Node, float] = defaultdict(float)
+    for node in group.nodes:
+        net[node_of(node.item)] += node.value
+    return sorted(_sizes(group.nodes, lambda node: node_of(node.item)), key=lambda member: net[member] * value < 0)
 
 
 def _main(sizes: Mapping[T, float]) -> T | None:
