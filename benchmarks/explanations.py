@@ -96,7 +96,8 @@ def checked_run(model, task):
 
 
 def figures(explanation, published):
-    """The published heads found, and as shares of the effect: the eight routes, no group, and the largest gap."""
+    """The published heads found, and as shares of the effect: the eight routes, no group, and the largest gap.
+    Then the verdict."""
     members = {member for group in explanation.groups for member in group.members}
     gaps = [abs(route.value - route.patched) for route in explanation.routes if route.patched is not None]
     return [
@@ -105,23 +106,26 @@ def figures(explanation, published):
         f"{sum(route.share or 0 for route in explanation.routes):.0%}",
         f"{abs(explanation.ungrouped / explanation.total):.0%}",
         f"{max(gaps) / abs(explanation.total):.2f}" if gaps else "",
+        explanation.verdict,
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--no-check", action="store_true", help="leave out the patching, which is most of the work")
+    parser.add_argument(
+        "--no-check", action="store_true", help="leave out patching the routes, which is most of the work"
+    )
     parser.add_argument("--show", action="store_true", help="print each explanation too")
     options = parser.parse_args()
-    print("| Model | Task | Published heads found | Effect | Eight routes | In no group | Largest gap |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Model | Task | Published heads found | Effect | Eight routes | In no group | Largest gap | Verdict |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in options.models:
         model = pa.load(name)
         for task in TASKS:
             run = checked_run(model, task)
             wins = pa.nodes(run, top=1).to_dict()["behaviour"]["wins"]
-            cells = ["", f"right in {wins} of {PAIRS}", "", "", ""]
+            cells = ["", f"right in {wins} of {PAIRS}", "", "", "", ""]
             if wins >= LEAST_WINS * PAIRS:
                 explanation = pa.explain(run, check=not options.no_check)
                 cells = figures(explanation, task.published.split() if name == "gpt2" else [])

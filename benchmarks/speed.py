@@ -19,6 +19,13 @@ from safetensors.torch import save_file
 import pathalg as pa
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PRONOUN = {
+    "prompt": "So the woman is a great friend, isn't",
+    "baseline": "So the man is a great friend, isn't",
+    "target": " she",
+    "versus": " he",
+}
 
 
 def against_forward(work, name="gpt2", question=PAIR, repeats=9):
@@ -45,6 +52,15 @@ def differing(length):
         key: [*encode(first), *prose, *encode(" " + PAIR[key])] for key, first in (("prompt", "A"), ("baseline", "B"))
     }
     return PAIR | sides
+
+
+def changed_early(length, name="gpt2"):
+    """A word to remember, some prose, and a question about the word, which the baseline changes."""
+    encode = pa.load(name).need_tokenizer().encode
+    prose, question = encode(PROSE * 130)[: length - 12], encode(" Remember, the secret word is")
+    words = {"prompt": "apple", "baseline": "river"}
+    sides = {key: [*encode(f"The secret word is {word}."), *prose, *question] for key, word in words.items()}
+    return sides | {"target": " apple", "versus": " river"}
 
 
 def unrelated(length):
@@ -176,6 +192,9 @@ ROWS = {
     "rows-small": lambda: sizes("two-layer", repeats, 200, 2000),
     "unequal": unequal,
     "explain": lambda: against_forward(explained_afresh),
+    "explain1000": lambda: against_forward(explained_afresh, question=changed_early(1000), repeats=1),
+    "explain4000": lambda: against_forward(explained_afresh, SMOL, changed_early(4000, SMOL), repeats=1),
+    "explain-experts": lambda: against_forward(explained_afresh, GRANITE, PRONOUN, repeats=3),
     "explain100": lambda: against_forward(pa.explain, question=ioi(100), repeats=1),
     "page": lambda: against_forward(page, repeats=5),
     "neuron-sums": lambda: against_forward(lambda run: pa.nodes(run, split="mlp")),

@@ -116,7 +116,9 @@ def test_links_lead_somewhere(page):
     for file, anchor in links:
         target = page.parent / file if file else page
         assert os.path.exists(target)
-        assert not anchor or re.search(rf"^#+ `?{anchor.replace('-', '.')}[`?]?$", target.read_text(), re.I | re.M), anchor
+        assert not anchor or re.search(rf"^#+ `?{anchor.replace('-', '.')}[`?]?$", target.read_text(), re.I | re.M), (
+            anchor
+        )
 
 
 def test_the_references_build_with_every_function_and_command(tmp_path):
