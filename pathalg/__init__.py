@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from pathalg.analyses.weights import matrix as matrix
     from pathalg.engine.run import Run as Run
     from pathalg.engine.tracing import trace as trace
+    from pathalg.engine.tracing import with_cues as with_cues
     from pathalg.errors import PathalgError as PathalgError
     from pathalg.errors import PathalgWarning as PathalgWarning
     from pathalg.loading.load import load as load
@@ -54,6 +55,7 @@ _HOMES = {
     "expand": "analyses.expand",
     "PathSet": "paths.selection",
     "trace": "engine.tracing",
+    "with_cues": "engine.tracing",
     "Run": "engine.run",
     "explain": "analyses.explanation.account",
     "cues": "analyses.cues",

@@ -15,7 +15,7 @@ from pathalg.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-LAPTOP, PHONE = {"width": 1366, "height": 768}, {"width": 390, "height": 844}
+LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 720}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -79,10 +79,11 @@ def visit(tab, tmp_path):
         "request": lambda sent: sent.url.startswith((file.as_uri(), "blob:")) or faults.append(sent.url),
     }
 
-    def opened(text, size=LAPTOP, address=""):
+    def opened(text, size=LAPTOP, address="", theme="light"):
         file.write_text(text, "utf-8")
         tab.set_viewport_size(size)
-        tab.emulate_media(media="screen")
+        tab.emulate_media(media="screen", color_scheme=theme)
+        tab.goto("about:blank")  # or a change of address alone would keep the last page
         tab.goto(file.as_uri() + address)
         return tab
 

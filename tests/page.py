@@ -1,5 +1,6 @@
 """The page that the browser tests open, and ways to read what it shows."""
 
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -44,9 +45,75 @@ def rows(page, table):
     return page.locator(f"#{table} tbody tr")
 
 
-def settle(page):
-    """Zooming and panning take effect in the next frames."""
-    page.evaluate("async () => { for (let i = 0; i < 3; i++) await new Promise(requestAnimationFrame) }")
+def percent(share):
+    return pytest.approx(100 * share, abs=0.51)
+
+
+def shares(page, selector):
+    return [float(text.replace("−", "-").rstrip("%")) for text in texts(page, selector)]
+
+
+def assert_is_readable(page):
+    """No letter of the diagram is under 11 px or outside its frame, and nothing makes the page wider than the screen."""
+    sizes = "texts => texts.map(t => parseFloat(getComputedStyle(t).fontSize) * t.getScreenCTM().a)"
+    assert min(page.locator("#stage text").evaluate_all(sizes)) >= 11
+    assert page.locator("#viewport").evaluate(
+        "v => [v.scrollWidth - v.clientWidth, v.scrollHeight - v.clientHeight]"
+    ) == [0, 0]
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator("#detail, #lists").evaluate_all("panes => panes.every(p => p.scrollWidth <= p.clientWidth)")
+
+
+# Opens everything in turn, and reads each command that is offered with the table above it, or else the main figure.
+OFFERS = """() => {
+  const offers = new Map();
+  const read = (changes) => {
+    choose(changes, true);
+    for (const offer of document.querySelectorAll(".copyable.command")) {
+      const above = offer.previousElementSibling.previousElementSibling;
+      const command = offer.firstChild.textContent;
+      const table = /explain[ (]/.test(command) ? byId("routes") : above?.matches("table") && above;
+      const cells = (row) => [row.querySelector(".path, code")?.textContent, row.querySelector(".value").textContent];
+      offers.set(command, table ? [...table.tBodies[0].rows].map(cells) : document.querySelector(".figure").textContent);
+    }
+  };
+  read({ view: "paths" });
+  read({ view: "explanation" });
+  for (const kind of ["route", "group", "arrow"]) explanation?.[`${kind}s`].forEach((_, i) => read({ [kind]: i }));
+  for (const node of Object.keys(account.components)) read({ node });
+  return [...offers];
+}"""
+
+
+def assert_offers_are_true(page, answer):
+    """`answer` gives the JSON of what a command gives. The commands' kinds come back, with their numbers."""
+    kinds = Counter()
+    for command, above in page.evaluate(OFFERS):
+        found = answer(command)
+        kinds[found["kind"]] += 1
+        if isinstance(above, str):
+            if found["kind"] == "sum":
+                assert [float(above.replace("−", "-"))] == shown([found["value"]]), command
+            continue
+        listed = (
+            next(found[key] for key in ("routes", "paths", "nodes") if key in found)
+            if found["kind"] != "sum"
+            else [
+                {"node": name, "value": value}
+                for name, value in sorted(found["groups"].items(), key=lambda g: -abs(g[1]))
+            ][: len(above)]
+        )
+        assert [name for name, _ in above] == [row.get("path") or row.get("node") for row in listed], command
+        assert [float(value.replace("−", "-")) for _, value in above] == shown(row["value"] for row in listed), command
+    return kinds
+
+
+def in_python(run, **names):
+    def answer(command):
+        result = eval(command, {"pa": pa, "run": run, **names})
+        return {"kind": "sum", "value": result} if isinstance(result, float) else result.to_dict()
+
+    return answer
 
 
 def assert_attention_is_the_models(page, runs):

@@ -1,7 +1,5 @@
 """The page of `report`, in Chromium: what it shows is compared with what the library and transformers give."""
 
-import json
-
 import pytest
 import tiny
 import tokenizers
@@ -13,22 +11,25 @@ from page import (
     MODEL,
     PROMPT,
     assert_attention_is_the_models,
+    assert_is_readable,
     both_widths,
     figures,
     pair,
+    percent,
     rows,
+    shares,
     shown,
     signed,
     texts,
     usual_page,
 )
+from pathalg.analyses.report.attention import MAX_ROWS
 from test_pictures import HOSTILE, hostile_run
 
 import pathalg as pa
-from pathalg.analyses.report.attention import MAX_ROWS
 from pathalg.rendering import style
 from pathalg.rendering.graphviz_files import NoGraphvizError
-from pathalg.text import visible
+from pathalg.text import pictured, visible
 
 pytestmark = pytest.mark.xdist_group("page")
 
@@ -37,39 +38,18 @@ pytestmark = pytest.mark.xdist_group("page")
 def test_it_opens_on_the_explanation(visit, size):
     page, explanation = visit(usual_page().html, size), pa.explain(pair(), check=True)
     assert signed(explanation.total) in page.inner_text("h1")
+    assert page.inner_text("#summary").replace("\xa0", " ") == explanation.summary
     values = [*(route.value for route in explanation.routes), explanation.remainder]
     assert figures(page, "#routes td.value") == shown(values)
-    assert figures(page, "#groups td.value") == shown(group.value for group in explanation.groups)
+    assert shares(page, "#groups td.share") == [percent(g.value / explanation.total) for g in explanation.groups]
+    assert shares(page, "#groups td.patched") == [percent(g.patched / explanation.total) for g in explanation.groups]
     assert texts(rows(page, "routes").first, ".chip") == explanation.routes[0].groups
     assert signed(explanation.routes[0].patch_effect) in rows(page, "routes").first.inner_text()
     assert page.locator("#stage .node[role=button]").count() == len(explanation.groups)
-    assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
-
-
-@pytest.mark.parametrize("options", [{}, {"positions": True}, {"names": {"mine": "1._@4,2.0@5", "early": "m0"}}])
-def test_a_route_opens_into_paths_that_are_its_own(visit, options):
-    page, checked = visit(pa.report(pair(), **options).html), 0
-    for i, route in enumerate(pa.explain(pair(), names=options.get("names")).routes[:3]):
-        rows(page, "routes").nth(i).click()
-        paths, values = texts(page, "#route-paths .path"), figures(page, "#route-paths td.value")
-        within = [pa.expand(tiny.model(MODEL), route.pattern, rule="contrast") & path for path in paths[:4]]
-        assert values[:4] == shown(pa.evaluate(pair(), one) for one in within)
-        if paths:
-            assert f"{abs(pa.evaluate(pair(), paths) / route.value):.0%} of the route" in page.inner_text("#detail")
-        assert f"pa.rank(run, {json.dumps(route.pattern)}, top=40)" in texts(page, ".copyable code")
-        checked += len(within)
-    assert checked >= 4
-
-
-@pytest.mark.parametrize("baseline", [BASELINE, [3, 7, 5, 5, 9, 4, 7]], ids=["equal", "unequal"])
-def test_a_ranked_path_is_shared_out_among_the_routes_with_nothing_lost(visit, baseline):
-    """With one group, both routes are listed."""
-    run = pa.trace(tiny.model(MODEL), PROMPT, 5, 1, baseline)
-    page, listed = visit(pa.report(run, top=20, names={"mine": "1._@changed"}).html), 0
-    for i in range(2):
-        rows(page, "routes").nth(i).click()
-        listed += sum(figures(page, "#route-paths td.value"))
-    assert listed == pytest.approx(sum(row.value for row in pa.rank(run, top=20)), abs=1e-3)
+    assert_is_readable(page)
+    page.click("#to-paths")
+    assert signed(explanation.total) in page.inner_text("#coverage")
+    assert_is_readable(page)
 
 
 @both_widths
@@ -120,25 +100,36 @@ def test_a_dictionary_opens_into_its_features(visit, tmp_path, site, split):
         assert figures(page, "#detail .figure") == shown([pa.evaluate(run, "through f1.rest")])
 
 
-def test_the_list_is_the_ranking_and_can_be_searched_and_sorted(visit):
+def test_the_list_is_the_ranking_and_can_be_sorted(visit):
     page, ranking = visit(usual_page().html, address="#view=paths"), pa.rank(pair(), top=40, check=True)
     everything = [str(row.path) for row in ranking]
     assert texts(page, "#paths .path") == everything
     assert figures(page, "#paths td.value") == shown(row.value for row in ranking)
     assert signed(ranking[0].restore_effect) in rows(page, "paths").first.inner_text()
     assert "no failed check" in page.inner_text("#detail")
-
-    page.locator('#stage [data-name="m0"]').click()
-    assert texts(page, "#paths .path") == [path for path in everything if "m0" in path.split()]
-    page.click("#reset")
-    words = next(path for path in everything if ":" in path).split()[-2:]
-    page.fill("#search", " ".join(words))
-    assert texts(page, "#paths .path") == [path for path in everything if {*words} <= {*path.split()}]
-    page.fill("#search", "7.7")
-    assert "None of the ranked paths fits" in page.inner_text("#list")
-    page.click("#reset")
     page.get_by_role("button", name="value", exact=True).click()
     assert figures(page, "#paths td.value") == shown(sorted(row.value for row in ranking))
+    page.locator('#stage [data-name="m0"]').click()
+    assert sorted(texts(page, "#paths .path")) == sorted(path for path in everything if "m0" in path.split())
+
+
+def test_the_search_finds_patterns_printed_paths_and_tokens(visit):
+    page, ranking = visit(usual_page().html, address="#view=paths"), pa.rank(pair(), top=40)
+
+    def found(text):
+        page.fill("#search", text)
+        return texts(page, "#paths .path")
+
+    for pattern in ("through 1.0", "through m0-1 avoiding head:q", "order 1-2", "through 2._:v,m2"):
+        chosen = pa.expand(tiny.model(MODEL), pattern, rule="contrast")
+        assert found(pattern) == [str(row.path) for row in ranking if row.path in chosen] != []
+    route = pa.explain(pair()).routes[0]
+    placed = [str(row.path) for row in pa.rank(pair(), route, top=3, positions="named")]
+    assert found(route.pattern)[:3] == placed
+    assert placed[0] in found(placed[0])
+    assert found('"<9>"') == found("@after") != []
+    assert found("7.7") == []
+    assert "None of the page's paths fits" in page.inner_text("#list")
 
 
 def test_the_diagram_is_of_the_paths_shown_and_a_chosen_path_has_its_own_sign(visit):
@@ -165,10 +156,10 @@ def test_the_user_chooses_the_row_and_a_position_that_it_lacks_has_no_attention(
     ranking = pa.rank(run, top=40, positions=True)
     page = visit(pa.report(run, positions=True).html, address="#view=paths")
     assert len(texts(page, "#row option")) == MAX_ROWS
-    assert f"of the first {MAX_ROWS}" in page.inner_text("#row-choice")
+    assert f"the first {MAX_ROWS} rows" in page.inner_text("#row-answer")
     i, row = next((i, row) for i, row in enumerate(ranking) if row.path.order and row.path.positions[0] == -4)
     rows(page, "paths").nth(i).click()
-    assert "Row 0 has no token at @-4" in page.inner_text("#detail")
+    assert "Row 1 has no token at @-4" in page.inner_text("#detail")
     assert page.locator(".attention").count() == 0
     page.select_option("#row", "1")
     assert signed(ranking.by_row[1][str(row.path)]) in page.inner_text("#in-row")
@@ -207,7 +198,7 @@ def test_without_graphviz_only_the_explanations_figure_is_missing(visit, monkeyp
     def missing(*_):
         raise NoGraphvizError("install Graphviz")
 
-    monkeypatch.setattr("pathalg.analyses.report.contents.laid_out", missing)
+    monkeypatch.setattr("pathalg.analyses.report.pictures.laid_out", missing)
     page = visit(pa.report(pair()).html)
     assert "install Graphviz" in page.inner_text("#picture")
     page.click("#to-paths")
@@ -231,13 +222,13 @@ def test_bytes_are_grouped_under_their_character_and_a_long_prompt_is_folded(vis
 def test_hostile_tokens_and_names_stay_text(visit):
     names = {"</script><img src=x>": "1._", "__proto__ {{data}}\n": "m0"}
     page = visit(pa.report(hostile_run(), positions=True, names=names).html)
-    assert texts(page, ".typed")[0] == "".join(map(visible, HOSTILE))
+    assert texts(page, ".typed")[0] == "".join(map(pictured, HOSTILE))
     assert sorted(texts(page, "#groups .chip")) == sorted(map(visible, names))
     page.click("#to-paths")
     page.locator("#drawn").fill("40")
     assert sorted(texts(page, "#legend .label")) == sorted(map(visible, names))
     rows(page, "paths").filter(has_text=":v@14").first.click()
-    assert texts(page.locator('[data-query="14"] .strip').first, ".token span") == list(map(visible, HOSTILE))
+    assert texts(page.locator('[data-query="14"] .strip').first, ".token span") == list(map(pictured, HOSTILE))
     assert (page.locator("img, s").count(), page.locator("script").count()) == (0, 3)
 
 

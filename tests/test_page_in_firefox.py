@@ -114,5 +114,5 @@ def test_the_diagram_zooms_and_is_saved(page, folder):
         return Wait(page, 20).until(lambda _: next((f for f in folder.glob(f"*.{ending}") if f.stat().st_size), None))
 
     svg = ET.parse(saved("svg")).getroot()
-    assert [text.text for text in svg.iterfind(".//{*}text")] == texts(page, "#stage text")
+    assert {text.text for text in svg.iterfind(".//{*}text")} > set(texts(page, "#stage text"))
     assert imread(saved("png")).shape[1] == pytest.approx(3 * float(svg.get("width")), abs=3)

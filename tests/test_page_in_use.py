@@ -1,46 +1,66 @@
 """Using the page of `report`, in Chromium: zooming, the keyboard, saving, copying, printing and contrast."""
 
-import csv
 import html
-import json
-import shlex
+import io
+import subprocess
 import xml.etree.ElementTree as ET
 
 import pytest
+import tiny
+from conftest import LAPTOP, PHONE, program
 from matplotlib.image import imread
 from page import (
+    BASELINE,
+    MODEL,
+    PROMPT,
+    assert_is_readable,
     both_widths,
     figures,
     pair,
     rows,
-    settle,
     shown,
     texts,
     usual_page,
 )
 
 import pathalg as pa
+from pathalg.rendering.style import NEGATIVE, POSITIVE
 
 pytestmark = pytest.mark.xdist_group("page")
 
 
 @both_widths
-def test_a_crowded_diagram_stays_readable_and_zooms(visit, size):
-    page = visit(pa.report(pair(), top=120, positions=True).html, size, "#view=paths&drawn=120")
+def test_a_crowded_diagram_stays_readable_zooms_and_lets_the_page_scroll(visit, size):
+    page = visit(pa.report(pair(), top=60, positions=True).html, size, "#view=paths&drawn=60")
 
     def letters():
-        settle(page)
-        label = page.locator("#stage .node text").first
-        return label.bounding_box()["width"] / label.evaluate("text => text.getBBox().width") * 13
+        return page.locator("#stage .node text").first.evaluate("text => 13 * text.getScreenCTM().a")
 
     opening = letters()
-    assert opening >= 10.5
-    assert page.locator("#cropped").is_visible()
+    assert opening >= 11
+    assert page.locator("#viewport").bounding_box()["height"] > 400
+    assert (
+        page.locator("#viewport, #stage").evaluate_all("all => all.map(e => getComputedStyle(e).touchAction)")
+        == ["auto"] * 2
+    )
     page.click("#zoom-in")
     assert letters() > 1.2 * opening
     page.click("#fit")
-    assert letters() < opening
-    assert page.locator("#paths td.words").first.bounding_box()["width"] > 180
+    assert page.locator("#viewport").evaluate("v => v.scrollWidth <= v.clientWidth")
+    assert page.locator("#paths td.words").first.bounding_box()["width"] > 150
+
+
+@both_widths
+def test_long_names_leave_room_for_all_else(visit, size):
+    names = {"negative name mover heads": "2._", "S-inhibition and other long-named heads": "1._", "early": "m0"}
+    page = visit(pa.report(pair(), top=5, names=names).html, size)
+    assert min(box.bounding_box()["width"] for box in page.locator("#groups td.words").all()) > 150
+    assert_is_readable(page)
+    rows(page, "routes").first.click()
+    box = page.locator("#detail").bounding_box()
+    assert 0 <= box["x"] < box["x"] + box["width"] <= size["width"]
+    assert 0 <= box["y"] < box["y"] + box["height"] <= size["height"] + 1
+    assert_is_readable(page)
 
 
 @both_widths
@@ -51,35 +71,59 @@ def test_choosing_a_row_moves_nothing(visit, size):
         row.evaluate("row => row.scrollIntoView({block: 'start'})")
         before = row.bounding_box()
         row.dblclick()
-        settle(page)
         assert (row.bounding_box(), row.get_attribute("aria-selected")) == (before, "true")
 
 
 def test_the_keyboard_goes_down_and_back_up_and_a_reload_keeps_the_place(visit):
-    page = visit(usual_page().html)
-    for key in ("ArrowDown", "ArrowDown", "ArrowUp"):
+    page, explanation = visit(usual_page().html), pa.explain(pair())
+    group = next(i for i, group in enumerate(explanation.groups) if group.has_heads)
+    for key in ["ArrowDown"] * (group + 2) + ["ArrowUp"]:
         page.keyboard.press(key)
-    assert rows(page, "routes").first.get_attribute("aria-selected") == "true"
-    crossed = pa.explain(pair()).routes[0].groups
-    assert texts(page, "#groups .related .chip") == crossed
-    assert page.locator("#stage .node[role=button]:not(.faded)").count() == len(crossed)
-
-    path = texts(page, "#route-paths .path")[0]
-    page.keyboard.press("Enter")
-    page.keyboard.press("Enter")
+    assert rows(page, "groups").nth(group).get_attribute("aria-selected") == "true"
+    headings = [texts(page, "#detail h2")]
+    page.keyboard.press("Enter")  # into the group's members
+    page.keyboard.press("Enter")  # into its first head
+    headings.append(texts(page, "#detail h2"))
+    assert headings[1][0].startswith(explanation.groups[group].members[0])
+    page.get_by_role("button", name="Show the largest").press("Enter")
+    rows(page, "paths").first.press("Enter")
     opened = page.inner_text("main")
-    assert texts(page, "#paths [aria-selected=true] .path") == [path]
+    page.keyboard.press("ArrowDown")
+    page.wait_for_function("() => document.getElementById('detail').scrollTop > 0")
     page.reload()
     assert page.inner_text("main") == opened
-    page.go_back()
-    assert texts(page, "#route-paths .path")[0] == path
-    page.go_forward()
-    for _ in range(3):
+    for heading in headings[::-1]:
         page.keyboard.press("Escape")
+        assert (texts(page, "#detail h2"), page.locator("#groups").count()) == (heading, 1)
+    page.go_back()
+    assert texts(page, "#detail h2") == headings[1]
+    page.click("#reset")
     assert (texts(page, "[aria-selected=true]"), texts(page, "#detail h2")) == ([], ["How to read this"])
+    page.locator("#g0").press("Enter")
+    assert page.evaluate("document.activeElement.id") == "g0"
     page.keyboard.press("/")
     page.keyboard.type("m0")
     assert page.input_value("#search") == "m0"
+
+
+def test_every_route_lights_a_way_from_the_input_to_the_logits(visit):
+    page = visit(usual_page().html)
+    for i, route in enumerate(pa.explain(pair()).routes):
+        rows(page, "routes").nth(i).click()
+        assert page.locator("#stage .node.chosen").count() == len(route.groups)
+        assert page.locator("#stage .edge:not(.faded), #stage .hop").count() >= len(route.groups) + 1
+
+
+@pytest.mark.parametrize(("target", "versus"), [(5, 1), (1, 5)])
+def test_a_colour_is_the_sign_of_a_value_whatever_the_sign_of_the_effect(visit, target, versus):
+    run = pa.trace(tiny.model(MODEL), PROMPT, target, versus, BASELINE)
+    page = visit(pa.report(run, top=2).html)
+    for i, group in enumerate(pa.explain(run).groups):
+        assert page.locator(f"#g{i} path").first.get_attribute("stroke") == (NEGATIVE if group.value < 0 else POSITIVE)
+        assert rows(page, "groups").nth(i).locator(".lowers").count() == (group.value < 0)
+    for arrow in page.locator("#stage .edge").all():
+        is_negative = ": −" in arrow.get_attribute("aria-label")
+        assert arrow.locator("path").first.get_attribute("stroke") == (NEGATIVE if is_negative else POSITIVE)
 
 
 def test_an_address_that_names_nothing_opens_the_page(visit):
@@ -87,34 +131,41 @@ def test_an_address_that_names_nothing_opens_the_page(visit):
     assert texts(page, "#detail h2") == ["How to read this"]
 
 
-@pytest.mark.parametrize("view", ["route=0", "view=paths"])
-def test_the_view_is_saved_as_svg_and_png(visit, tmp_path, view):
-    page = visit(usual_page().html, address=f"#{view}")
-    for ending in ("svg", "png"):
-        with page.expect_download() as saving:
-            page.click(f"#save-{ending}")
-        saving.value.save_as(tmp_path / f"a.{ending}")
-    svg, pixels = ET.parse(tmp_path / "a.svg").getroot(), imread(tmp_path / "a.png")
-    assert [text.text for text in svg.iterfind(".//{*}text")] == texts(page, "#stage text")
-    assert pixels.shape[1] == pytest.approx(3 * float(svg.get("width")), abs=3)
-    assert pixels[..., 3].min() == 1
-    assert ((pixels[..., 2] - pixels[..., 0]) > 0.3).mean() > 0.001  # blue edges
+def saved(page, folder, ending):
+    with page.expect_download() as saving:
+        page.click(f"#save-{ending}")
+    saving.value.save_as(folder / f"a.{ending}")
+    return folder / f"a.{ending}"
 
 
-def test_the_commands_page_copies_a_pattern_and_a_command_that_runs(visit, cli, tmp_path):
-    with open("rows.csv", "w", newline="") as file:
-        pairs = [("A B C A", "D B C A", "B"), ("E C D F C", "E G D F C", "D")]
-        csv.writer(file).writerows([("prompt", "baseline", "it's"), *pairs])
-    asked = ["--data", "rows.csv", "--column", "target=it's", "--measure", "logprob"]
-    status, _, errors = cli("report", "induction", *asked, "--named-positions", "--name", "copiers=1._", "--check")
-    assert status == 0, errors
-    page = visit((tmp_path / "report.html").read_text("utf-8"), address="#route=0")
-    route = json.loads(cli("explain", "induction", *asked, "--name", "copiers=1._", "--json")[1])["routes"][0]
+@pytest.mark.parametrize(("view", "table"), [("explanation", "routes"), ("paths", "paths")])
+def test_a_saved_picture_stands_alone_and_keeps_its_highlight_outside_a_browser(visit, tmp_path, view, table):
+    def coloured(pixels):
+        return int((abs(pixels[..., 2] - pixels[..., 0]) > 0.35).sum())
+
+    def rendered():
+        drawn = subprocess.run([program("rsvg-convert"), saved(page, tmp_path, "svg")], capture_output=True, check=True)
+        return imread(io.BytesIO(drawn.stdout))
+
+    page = visit(usual_page().html, address=f"#view={view}", theme="dark")
+    plain = rendered()
+    rows(page, table).nth(1).click()
+    lit, pixels = rendered(), imread(saved(page, tmp_path, "png"))
+    assert 0 < coloured(lit) < 0.7 * coloured(plain)
+    assert coloured(pixels) == pytest.approx(9 * coloured(lit), rel=0.35)
+    assert pixels[0, 0].tolist() == lit[0, 0].tolist() == [1, 1, 1, 1]
+    words = [text.text for text in ET.parse(tmp_path / "a.svg").iterfind(".//{*}text")]
+    assert set(texts(page, "#stage text")) < set(words)
+    expected = [pair().question.model, "prompt: <3><7><2><9><4><7>", "baseline: <3><7><5>", "Lit: ", "raises the score"]
+    assert [text for text in expected if text not in "".join(words)] == []
+
+
+def test_a_pattern_and_a_command_are_copied(visit):
+    page = visit(usual_page().html, address="#route=0")
     page.get_by_role("button", name="Copy the pattern").click()
-    assert page.evaluate("navigator.clipboard.readText()") == route["pattern"]
-    page.get_by_role("button", name="Copy the command").click()
-    ranking = json.loads(cli(*shlex.split(page.evaluate("navigator.clipboard.readText()"))[1:], "--json")[1])
-    assert figures(page, "#detail .figure") == shown([ranking["total"]])
+    assert page.evaluate("navigator.clipboard.readText()") == pa.explain(pair()).routes[0].pattern
+    page.get_by_role("button", name="Copy the command").first.click()
+    assert page.evaluate("navigator.clipboard.readText()") == "pa.explain(run, check=True)"
 
 
 def test_printing_keeps_every_row_and_the_shading(visit):
@@ -148,22 +199,26 @@ LEAST_CONTRAST = """() => {
 }"""
 
 
-@both_widths
-def test_all_text_has_a_contrast_of_four_and_a_half(visit, size):
-    page = visit(usual_page().html, size)
+@pytest.mark.parametrize(("size", "theme"), [(LAPTOP, "light"), (PHONE, "dark")], ids=["light", "dark"])
+def test_all_text_has_a_contrast_of_four_and_a_half(visit, size, theme):
+    page = visit(usual_page().html, size, theme=theme)
+    paper = "getComputedStyle(document.body).backgroundColor == 'rgb(255, 255, 255)'"
+    for is_light in (theme == "light", theme == "dark"):
+        assert page.evaluate(paper) == is_light
+        page.click("#theme")
     steps = [rows(page, "routes").first, page.locator("#to-paths"), rows(page, "paths").filter(has_text=":").first]
-    for step in (*steps, page.locator("#to-glossary")):
+    for step in (page.locator("h1"), *steps, page.locator("#to-glossary")):
         step.click()
         contrast, text = page.evaluate(LEAST_CONTRAST)
         assert contrast >= 4.5, text
-    assert {"value", "order", "patch", "restore", "formula", "@10, @-1"} <= {*texts(page, "#glossary dt")}
+    assert {"value", "baseline", "↑, ↓", "arrow, q +55%", "patch", "@10, @-1"} <= {*texts(page, "#glossary dt")}
 
 
 def test_a_notebook_shows_the_same_page_as_the_file(visit, tmp_path):
     written = pa.report(pair(), tmp_path / "a.html")
     assert (tmp_path / "a.html").read_text("utf-8") == written.html
     assert html.escape(written.html) in written._repr_html_()
-    assert written.html.count("Permission is hereby granted") == 2
+    assert written.html.count("Permission is hereby granted") == 1
     frame = visit(written._repr_html_(), {"width": 900, "height": 800}).frame_locator("iframe")
     rows(frame, "routes").first.click()
     assert figures(frame, "#detail .figure") == shown([pa.explain(pair()).routes[0].value])

@@ -147,7 +147,9 @@ def _cue_table(listed: Sequence[Cue], brief: bool) -> Table:
     ]
     notes = ["Drop is the log-probability lost by blanking."]
     if not many:
-        notes += [f"For another cue, give --cue {_name(cue, listed)}." for cue in listed if not cue.chosen][:1]
+        notes += [f"For another cue, give --cue {_token(cue_name(cue, listed))}." for cue in listed if not cue.chosen][
+            :1
+        ]
     if more := (sum(cue.chosen for cue in listed) if many else len(listed)) - len(shown):
         notes.append(f"{'--details' if brief and not many else '--json'} has {more:,} more.")
     if any(cue.chosen and not cue.natural for cue in shown):
@@ -200,8 +202,8 @@ def _places(cue: Cue) -> str:
     return ",".join(starts if len(starts) <= 3 else [*starts[:2], "…"])
 
 
-def _name(cue: Cue, listed: Sequence[Cue]) -> str:
+def cue_name(cue: Cue, listed: Sequence[Cue]) -> str:
     """As `--cue` takes it."""
     text, places = cue.text.strip(), _places(cue)
     is_shared = sum(other.text.strip().casefold() == text.casefold() for other in listed) > 1
-    return _token(text + (f"@{places if places.isdecimal() else 'all'}" if is_shared else ""))
+    return text + (f"@{places if places.isdecimal() else 'all'}" if is_shared else "")

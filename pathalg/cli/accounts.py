@@ -77,6 +77,7 @@ def nodes(
     top: Annotated[int | None, option("K", "How many to list. Default: 20, and in JSON and CSV all.")] = None,
     places: Places,
     split: SplitOption = None,
+    only: Annotated[str | None, option("WORD", "List only these nodes: 9.9, mlp, or m8._ for its neurons.")] = None,
     output: Output,
 ) -> None:
     """Add up the paths through each head, port and MLP.
@@ -86,7 +87,9 @@ def nodes(
     output.prepare("nodes")
     if output.view == "positions" and not places.how:
         raise PathalgError("this map needs nodes with positions: give --positions")
-    output.show(pa.nodes(question.trace(source.load(), pattern), pattern, top, positions=places.how, split=split))
+    output.show(
+        pa.nodes(question.trace(source.load(), pattern), pattern, top, positions=places.how, split=split, only=only)
+    )
 
 
 def decode(

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import shlex
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument
@@ -257,29 +255,25 @@ def report(
     split: SplitOption = None,
     prove: Prove = False,
     check: Check = False,
+    groups: Annotated[int | None, option("N", "How many groups to find, at most.")] = None,
     names: NameOptions,
 ) -> None:
     """Write one HTML page in which to explore the result."""
-    from pathalg.analyses.report.contents import Request
+    from pathalg.analyses.report.account import Request
+    from pathalg.analyses.report.calls import Shell
     from pathalg.analyses.report.document import write_page
 
     files.check_output(file, ("html",))
     model = source.load()
-    groups, run = names.of(model), question.trace(model, pattern)
-    command = {"model": shlex.quote(source.model), "question": shlex.join([*_flags(source), *_flags(question)])}
-    write_page(run, file, Request(pattern, top, places.how, prove, check, groups, split, command))
+    request = Request(pattern, top, places.how, prove, check, names.of(model), split, groups)
+    write_page(question.trace(model, pattern), file, request, Shell(source.model, _typed(source) | _typed(question)))
     if ranks.leads():
         print(f"Wrote {file}: open it in a browser.")
 
 
-def _flags(options: Any) -> Iterator[str]:
-    """A group of options as it would be typed again, so that the page can give whole commands."""
-    for field in dataclasses.fields(options):
-        value, name = getattr(options, field.name), field.name.replace("_", "-")
-        if field.default is dataclasses.MISSING or value in (field.default, []):
-            continue
-        if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
-        else:
-            for one in value if isinstance(value, list) else [value]:
-                yield from (f"--{name}", str(one))
+def _typed(options: Any) -> dict[str, Any]:
+    """Those of a group that were not left to their defaults, so that the page can give whole commands."""
+    given = ((field, getattr(options, field.name)) for field in dataclasses.fields(options))
+    return {
+        f.name: value for f, value in given if f.default is not dataclasses.MISSING and value not in (f.default, [])
+    }

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -63,18 +64,20 @@ class NodeSums:
 
     def only(self, word: Word) -> NodeSums:
         """Of the nodes that a word with no positions names."""
+
+        @cache
+        def named(units: Listed | Node, port: str | None, size: int) -> Tensor:
+            if isinstance(units, Listed):
+                return torch.tensor([word.matches(_item(node, port), True) for node in units.nodes])
+            mask = torch.zeros(size, dtype=torch.bool)  # of many parts, a name takes a range
+            for name in word.names:
+                low, high = name.units or (REST, LAST_UNIT)
+                mask[low - REST : high - REST + 1] |= name.matches(_item(replace(units, index=low), port), True)
+            return mask
+
         kept = NodeSums()
-        for (units, port, label), sums in self.sums.items():
-            if isinstance(units, Node):  # many parts, of which a name takes a range
-                named = torch.zeros(sums.shape[1], dtype=torch.bool)
-                for name in word.names:
-                    low, high = name.units or (REST, LAST_UNIT)
-                    if name.matches(_item(replace(units, index=low), port), True):
-                        named[low - REST : high - REST + 1] = True
-            else:
-                named = torch.tensor([word.matches(_item(units[i], port), True) for i in range(sums.shape[1])])
-            if named.any():
-                kept.sums[units, port, label] = sums * named
+        masks = ((key, sums, named(key[0], key[1], sums.shape[1])) for key, sums in self.sums.items())
+        kept.sums = {key: sums * mask for key, sums, mask in masks if mask.any()}
         return kept
 
     def merge(self, other: NodeSums) -> NodeSums:

@@ -14,7 +14,7 @@ from pathalg.engine.generation import next_tokens
 from pathalg.engine.measures import Logit, LogProbability, Measure, MeasureLike, NoGradientError, measure_from
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.replies import REPLY_TOKENS, at_text, with_replies
-from pathalg.engine.run import Request, Run, extras_of, outputs_of
+from pathalg.engine.run import Request, Run, checked_run, extras_of, outputs_of
 from pathalg.errors import PathalgError, brief
 from pathalg.isolation import plain_torch
 from pathalg.layers.weights import Weights
@@ -175,14 +175,33 @@ def _reply_length(generate: object, token: object, has_target: bool) -> int:
 
 @plain_torch()
 def with_cues(run: Run, cue: str | None = None) -> Run:
-    """The run's question, against the swaps of a cue. Its `findings` say what was found, and if that is nothing, it has
-    no baseline. A run that has a baseline already comes back as it is."""
+    """Trace a run's question again, against the swaps of a cue, as `trace(..., cue=)` does.
+
+    Args:
+        run: What `pathalg.trace` gave. If one prompt's baselines were found already, its target stays, and another cue
+            takes the place of theirs.
+        cue: The word to swap. The default is the best that is found, or any baseline that the run has.
+
+    Returns:
+        A `Run`. If no swap changes the answer, it has no baseline.
+
+    Example:
+        >>> pa.with_cues(pa.trace("two-layer", "She saw the green ship. It was a green")).rule
+        'contrast'
+    """
+    run = checked_run(run)
     if run.has_baseline and cue is None:
         return run
-    if run.has_baseline:
-        raise PathalgError("a cue is for a question with no baseline, and this has one: leave one of them out")
     assert run.request is not None
-    executor, request = run.executor, replace(run.request, rule=None)
+    executor, request, found = run.executor, replace(run.request, rule=None), run.findings
+    if run.has_baseline:
+        if found is None or found.left_out or any(one.row for one in found.cues):
+            raise PathalgError("a cue is for a question with no baseline, and this has one: leave one of them out")
+        row = request.rows[0]
+        asked = replace(row.asked, cells={name: cell for name, cell in row.asked.cells.items() if name != "baseline"})
+        request = replace(
+            request, rows=[replace(row, prompt=Tokens.plain(row.prompt.own_ids), baseline=None, asked=asked)]
+        )
     return _against_cues(request, AUTO if cue is None else cue, executor.weights, executor.memory, executor.ranks)
 
 

@@ -83,7 +83,24 @@ class Question:
         return replace(self, rule=CONTRAST.name)
 
     def explained(self) -> str:
-        return ("change in the " if RULES[self.rule].uses_baseline else "") + self.quantity
+        return ("change in the " if RULES[self.rule].uses_baseline else "") + self.averaged()
+
+    def averaged(self) -> str:
+        """The measure in words that are true of every row."""
+        if not self._answers_differ():
+            return self.quantity
+        return self.quantity.removesuffix(self._of(self.target, self.versus)) + self._of(
+            "each row's target", "its versus"
+        )
+
+    def _of(self, target: str, versus: str | None) -> str:
+        return f" of {target}" + f" less that of {versus}" * bool(self.versus)
+
+    def _answers_differ(self) -> bool:
+        answers = [(row.target, row.versus) for row in self.questions]
+        return any(pair != answers[0] for pair in answers) and self.quantity.endswith(
+            self._of(self.target, self.versus)
+        )
 
     def output(self, value: float) -> str:
         """What the paths should add up to, as the forward pass gave it."""
@@ -118,7 +135,12 @@ class Question:
             lines.append(f"columns: {', '.join(sources)}")
         if self.unread_columns:
             lines.append(f"columns not read: {', '.join(map(visible, self.unread_columns))}")
-        lines += [unbroken_quotes(quantity or f"explains: the {self.explained()}"), *self._behaviour_lines()]
+        lines.append(unbroken_quotes(quantity or f"explains: the {self.explained()}"))
+        if self._answers_differ():
+            lines.append(
+                unbroken_quotes(f"first target: {self.target}" + f", versus {self.versus}" * bool(self.versus))
+            )
+        lines += self._behaviour_lines()
         return [*lines, *map(_dictionary_line, self.dictionaries or ()), *self.notes]
 
     def _alignment_lines(self, total: float | None) -> list[str]:

@@ -19,7 +19,7 @@ from pathalg.text import as_typed, pictured, token_labels
 TEXT, LINE, PADDING = 13, 15, 6  # points: the letters, a line of them, and a box's margin
 LETTERS, NARROW_LETTERS = 24, 18  # in a box's line, and in one where there are three columns or more
 BETWEEN = 14  # letters of the prompt between two columns
-GAP, ARROWHEAD, THINNEST, THICKEST = 36, 7, 1.0, 6.5  # points
+GAP, ARROWHEAD, THINNEST, THICKEST = 34, 7, 1.0, 6.5  # points
 STEEPEST = 1.2  # how far an edge may run sideways through its label, for each point that it rises
 AXIS = -18  # the height of the tokens
 PILL = {"bgcolor": "white", "border": 1, "color": style.FAINT, "style": "rounded", "cellpadding": 1}
@@ -255,7 +255,7 @@ def _levels(nodes: Sequence[_Node], blocks: Sequence[Block], layout: Layout) -> 
     for row in range(blocks[-1].row + 1):
         if row % 2:
             runs = [abs(xs[row + 1] - xs[row]) + abs(xs[row] - xs[row - 1]) for xs in layout.wires if row in xs]
-            heights.append(GAP + 0.2 * max(runs, default=0))
+            heights.append(GAP + 0.16 * max(runs, default=0))
         else:
             heights.append(max(node.height for node, block in zip(nodes, blocks, strict=True) if block.row == row))
     return list(pairwise(accumulate(heights, initial=0.0)))

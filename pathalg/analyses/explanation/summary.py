@@ -50,7 +50,7 @@ def _dependence(explanation: Explanation) -> str:
     question, total = explanation.question, explanation.total
     ours, theirs = (explanation.predictions[run] for run in ("prompt", "baseline"))
     says = f"it {'still ' * (ours['token'] == theirs['token'])}predicts {_said(theirs)}"
-    change = f"the {unbroken_quotes(question.quantity)} is {abs(total):.3g} {'lower' if total >= 0 else 'higher'}"
+    change = f"the {unbroken_quotes(question.averaged())} is {abs(total):.3g} {'lower' if total >= 0 else 'higher'}"
     if question.rows == 1:
         return f"{_swap(question)} {says}, and {change}."
     return f"{_swap(question)} {says}. Over the {question.rows:,} baselines, {change} on average."

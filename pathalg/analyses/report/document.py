@@ -3,19 +3,33 @@
 import html
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files as resources
 
 from pathalg import files
-from pathalg.analyses.report.contents import Request, gather
+from pathalg.analyses.report.account import Request
+from pathalg.analyses.report.calls import Language, Python
+from pathalg.analyses.report.contents import gather
+from pathalg.analyses.report.pictures import theme_style
 from pathalg.engine.run import Run, checked_run
-from pathalg.engine.tracing import with_cues
 from pathalg.isolation import plain_torch
 from pathalg.paths.selection import Paths
 from pathalg.types import File, Names, Record, Splits
 
-LIBRARIES = ("dagre", "panzoom")
-SCRIPTS = ("elements", "state", "glossary", "viewport", "figure", "diagram", "lists", "attention", "details", "main")
+SCRIPTS = (
+    "elements",
+    "state",
+    "glossary",
+    "question",
+    "viewport",
+    "figure",
+    "diagram",
+    "search",
+    "lists",
+    "attention",
+    "details",
+    "main",
+)
 FRAME_HEIGHT = 820  # pixels, in a notebook
 
 
@@ -58,6 +72,7 @@ def report(
     check: bool = False,
     names: Names | None = None,
     split: Splits | None = None,
+    groups: int | None = None,
 ) -> Page:
     """One HTML page in which to explore a run, from its explanation down to paths, attention and neurons. It works
     offline, with no server.
@@ -76,6 +91,7 @@ def report(
         names: Your own groups in place of found ones, such as {"name movers": "9.6,9.9"}, or what `pathalg.heads` gave,
             which labels the heads in the diagram of paths.
         split: The layers whose neurons or features are told apart: "m10", "mlp", "f6", "features", or a list of these.
+        groups: The most groups to find, from 1 to 10. The default is that of `pathalg.explain`.
 
     Returns:
         The page, which a notebook shows. Its `html` is the file's text.
@@ -84,21 +100,17 @@ def report(
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
         >>> page = pa.report(run, "report.html", top=5)
     """
-    return write_page(checked_run(run), file, Request(paths, top, positions, prove, check, names, split))
+    return write_page(
+        checked_run(run), file, Request(paths, top, positions, prove, check, names, split, groups), Python()
+    )
 
 
 @plain_torch()
-def write_page(run: Run, file: files.PathLike | None, request: Request) -> Page:
+def write_page(run: Run, file: files.PathLike | None, request: Request, language: Language) -> Page:
     """Every rank takes part in the work, and the first writes the file."""
     if file is not None:
         files.check_output(file, ("html",))
-    if request.paths is None and run.request is not None and run.request.rule is None and not run.has_baseline:
-        run = with_cues(run)
-        if request.command and run.has_baseline:
-            request = replace(
-                request, command={**request.command, "question": request.command["question"] + " --cue auto"}
-            )
-    page = Page(assembled(gather(run, request)))
+    page = Page(assembled(gather(run, request, language)))
     if file is not None and not run.executor.ranks.rank:
         files.write(file, page.html)
     return page
@@ -106,13 +118,11 @@ def write_page(run: Run, file: files.PathLike | None, request: Request) -> Page:
 
 def assembled(contents: Record) -> str:
     """Slots are filled in one pass, so that a token which looks like one stays as it is."""
-    libraries = (f"/*\n{_read(f'vendor/{n}.LICENSE')}*/\n{_read(f'vendor/{n}.min.js')}" for n in LIBRARIES)
     parts = {
-        "title": html.escape(contents["question"]["model"]),
-        "page_style": _read("assets/page.css"),
-        "diagram_style": _read("assets/diagram.css"),
+        "title": html.escape(contents["model"]),
+        "style": theme_style() + "\n" + _read("assets/page.css"),
         "data": json.dumps(contents, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-        "libraries": "\n".join(libraries),
+        "library": f"/*\n{_read('vendor/dagre.LICENSE')}*/\n{_read('vendor/dagre.min.js')}",
         "scripts": "\n".join(_read(f"assets/{name}.js") for name in SCRIPTS),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], _read("assets/page.html"))

@@ -1,108 +1,106 @@
-"""What a component opens into: the sums through a head's ports, an MLP's neurons and a dictionary's features."""
+"""What a component opens into: the sums through its ports, and through its neurons, experts or features."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from functools import cache
 
-from torch import Tensor
-
-from pathalg.engine.nodes import node_sums
+from pathalg.analyses.report.calls import Call, Language
+from pathalg.analyses.report.places import Places
+from pathalg.engine.nodes import NodeSums, NodeValue, NodeValues, node_sums
 from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding
-from pathalg.model.nodes import REST, Item, Node, Position, Step, node_of, word
-from pathalg.paths.positions import UNRESOLVED, Resolution
+from pathalg.model.nodes import POS, REST, TOK, Node, Position, node_of, word
+from pathalg.paths.notation import parse_word
+from pathalg.rendering import style
 from pathalg.types import Record
 
-UNITS_LISTED = 12
-
-
-@dataclass(frozen=True)
-class Through:
-    """The sum of all the model's paths through one node."""
-
-    item: Item
-    position: Position | None
-    value: float
-
-
-def holder(node: Node) -> str:
-    """The name of the MLP or dictionary that a unit is in. Any other node's is its own."""
-    return f"{node.kind.letter}{node.layer}" if node.is_part else str(node)
-
-
-def _item(node: Node, port: str | None) -> Item:
-    """A node with no port is a source."""
-    return node if port is None else Step(node, port)
+LISTED = 12
 
 
 class Inside:
-    """The sums through every head, MLP and source, and through those units that are large or `wanted`."""
+    """Answers calls of `nodes`, with one sweep for all the calls that split one kind of layer."""
 
-    def __init__(self, run: Run, resolution: Resolution, wanted: Collection[str]) -> None:
-        self.run, self.wanted = run, wanted
-        self.nodes: dict[str, list[Through]] = defaultdict(list)  # by the name of a head, MLP, source or unit
-        self.units: dict[str, list[Through]] = defaultdict(list)  # by the name of an MLP or dictionary
-        shape = run.graph.shape
-        # Neurons at every numbered position of a long prompt would be too many.
-        of_units = resolution if run.graph.rule.uses_baseline else UNRESOLVED
-        splits = ["mlp"] * shape.mlp + ["features"] * bool(shape.dictionaries and run.graph.rule.uses_baseline)
-        for split in splits:
-            self._sweep(split, of_units, wholes=split == "mlp" and of_units is resolution)
-        if not shape.mlp or of_units is not resolution:
-            self._sweep(None, resolution, wholes=True)
+    def __init__(self, run: Run, places: Places, language: Language) -> None:
+        self.run, self.places, self.language = run, places, language
+        self._sweep, self.through = cache(self._sweep_anew), cache(self._through_anew)
 
-    def size(self, item: Item) -> dict[Position | None, float]:
-        """Its magnitude at each position where anything passes."""
-        return {found.position: abs(found.value) for found in self.nodes[str(node_of(item))] if found.item == item}
+    def strongest(self, node: Node) -> Position | None:
+        """The position at which most passes it."""
+        return next((found.position for found in self.through(str(node), 1)), None)
 
-    def strongest(self, head: Node) -> Position | None:
-        largest = max(self.nodes[str(head)], key=lambda found: abs(found.value), default=None)
-        return None if largest is None else largest.position
-
-    def record(self, name: str) -> Record:
-        """The value of `through NAME`, or for a dictionary of all its features, and the largest parts."""
-        parts = sorted(self.units.get(name) or self.nodes[name], key=lambda found: -abs(found.value))[:UNITS_LISTED]
+    def record(self, node: Node) -> Record:
+        """A dictionary stands for its features, without what they miss."""
+        rule, layer = self.run.graph.rule, self.run.graph.shape.layer_of(node)
+        is_dictionary = node.kind.role == "site"
+        pattern = f"{node}._" if is_dictionary else str(node)
+        tables = []
+        if node.is_component and not node.is_part:
+            tables.append(self._table("Where paths enter it", "through", str(node)))
+        if is_dictionary:
+            tables.append(self._table("Its largest features", "feature", str(node)))
+        elif not node.is_part and layer is not None and layer.part is not None and layer.n_parts:
+            only = f"{node}.{layer.part.mark}_"
+            tables.append(self._table(f"Its largest {layer.part.plural}", layer.part.noun, only))
         return {
-            "value": sum(found.value for found in self.nodes[name]),
-            "parts": [
-                {
-                    "node": word(found.item, self.run.graph.rule.name, found.position),
-                    "name": str(node_of(found.item)),
-                    "at": found.position,
-                    "value": found.value,
-                }
-                for found in parts
-            ],
+            "about": described(node, rule.uses_baseline),
+            "is_head": node.is_head,
+            "is_dictionary": is_dictionary,
+            "whole": str(node.whole),
+            "fill": style.fill(node),
+            "ports": list(layer.ports) if rule.uses_baseline and layer and node.is_component else [],
+            "value": sum(found.value for found in self.through(pattern)),
+            "pattern": f"through {pattern}",
+            "command": self.language.write(Call("sum", f"through {pattern}")),
+            "tables": [table for table in tables if table["rows"]],
         }
 
-    def _sweep(self, split: str | None, resolution: Resolution, wholes: bool) -> None:
-        """Only one sweep keeps the heads, sources and whole MLPs, which all of them meet."""
-        binding = Binding(self.run.select(None, split), self.run.executor.templates)
-        sums, _ = node_sums(self.run, binding, resolution, everything=True)
-        for (members, port, position), (totals, _, _) in sums.sums.items():
-            means = totals / len(self.run.rows)
-            if isinstance(members, Node):
-                self._keep_units(members, port, position, means, wholes)
-                continue
-            for i, value in enumerate(means.tolist()):
-                node = members[i]
-                item = _item(node, port)
-                if value and (wholes or node.is_part):
-                    self.nodes[str(node)].append(Through(item, position, value))
-                if value and node.is_part:  # a dictionary's rest
-                    self.units[holder(node)].append(Through(item, position, value))
+    def _table(self, title: str, column: str, only: str) -> Record:
+        listed, rule = self.through(only, LISTED), self.run.graph.rule.name
+        rows = []
+        for found in listed:
+            name = word(found.item, rule, found.position)
+            row = {"node": name, "at": found.position, "value": found.value, "standard_error": found.standard_error}
+            decoding = Call("decode", f"through {name}")
+            rows.append(row | ({"command": self.language.write(decoding)} if node_of(found.item).is_part else {}))
+        call = Call("nodes", None, {"only": only, "top": len(rows), "positions": self._positions(_split_for(only))})
+        return {"title": title, "column": column, "rows": rows, "command": self.language.write(call)}
 
-    def _keep_units(self, like: Node, port: str | None, position: Position | None, means: Tensor, wholes: bool) -> None:
-        def through(indices: Collection[int]) -> Iterator[Through]:
-            for index in indices:
-                if index - REST < len(means) and (value := float(means[index - REST])):
-                    yield Through(_item(replace(like, index=index, count=1), port), position, value)
+    def _through_anew(self, only: str, top: int | None = None) -> list[NodeValue]:
+        """The nodes that one name stands for, largest first, if anything passes them."""
+        named = parse_word(only, "")
+        (layer, _) = named.names[0].layers or (0, 0)
+        values = NodeValues(self._sweep(_split_for(only))[layer].only(named), len(self.run.rows))
+        return [values[i] for i, value in enumerate(values.values[:top]) if value]
 
-        name, total = holder(like), float(means.sum())
-        largest = means.abs().topk(min(UNITS_LISTED, len(means))).indices + REST
-        self.units[name] += through(largest.tolist())
-        numbers = (unit.removeprefix(f"{name}.") for unit in self.wanted if unit.startswith(f"{name}."))
-        for found in through({int(number) if number.isdecimal() else REST for number in numbers}):
-            self.nodes[str(node_of(found.item))].append(found)
-        if total and (wholes or like.kind.letter == "f"):
-            self.nodes[name].append(Through(_item(like.whole, port), position, total))
+    def _positions(self, split: str | None) -> str | bool:
+        """Neurons at every numbered position of a long prompt would be too many."""
+        return self.places.positions if split is None or self.run.graph.rule.uses_baseline else False
+
+    def _sweep_anew(self, split: str | None) -> dict[int, NodeSums]:
+        """By layer."""
+        chosen = self.run.select(None, split)
+        resolution = self.run.resolution(self._positions(split), chosen)
+        sums, _ = node_sums(self.run, Binding(chosen, self.run.executor.templates), resolution, everything=True)
+        by_layer: dict[int, NodeSums] = defaultdict(NodeSums)
+        for key, values in sums.sums.items():
+            units = key[0]
+            by_layer[(units if isinstance(units, Node) else units[0]).layer].sums[key] = values
+        return by_layer
+
+
+def _split_for(only: str) -> str | None:
+    """All the layers of the kind that a name goes inside."""
+    (name,) = parse_word(only, "").names
+    return "features" if name.kind == "f" else f"{name.kind}_" if name.units else None
+
+
+def described(node: Node, is_difference: bool) -> str:
+    kind = node.kind
+    if node.holder is not None:
+        whole = described(node.holder, is_difference)
+        if node.index != REST:
+            return f"{kind.noun} {node.index} of {whole}"
+        return f"the {kind.rest} part of {whole}, which is in none of its {kind.plural}"
+    if kind.numbers == 2:
+        return f"{kind.noun} {node.index} of layer {node.layer}"
+    change = "change in the " * (is_difference and node in (TOK, POS))
+    return f"the {change}{kind.noun}" + f" of layer {node.layer}" * kind.numbers

@@ -1,35 +1,34 @@
-"""Which slots a position stands for, and whether a group holds a step there."""
+"""What the page calls positions, and which slots and groups each of them stands for."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from pathalg.model.nodes import Item, Position
-from pathalg.paths.notation import Word
+from pathalg.engine.run import Run
+from pathalg.model.nodes import Position
+from pathalg.paths.notation import PositionClass, Word
 from pathalg.paths.positions import Resolution, Template
 
 
-class Membership:
-    """Which groups hold a step at a position, where positions are called as `resolution` calls them."""
+@dataclass(frozen=True)
+class Places:
+    """`positions` is as the library takes it. `classes` says which of the groups' own positions each label lies in,
+    and is None if one label is both inside a group and outside it."""
 
-    def __init__(self, words: Sequence[Word], resolution: Resolution) -> None:
-        self.words, self.resolution = words, resolution
-        places = {name.positions for word in words for name in word.names if name.positions}
-        self.is_exact = resolution.respects(places)  # each position lies wholly inside or outside every group
-        self._classes = resolution.classes(places)
+    positions: str
+    resolution: Resolution
+    classes: dict[Position | None, PositionClass] | None
 
     @staticmethod
-    def coarsest(words: Sequence[Word], templates: frozenset[Template]) -> "Membership":
-        """By name, unless the groups were given at positions that only numbers tell apart."""
-        named, numbered = (Membership(words, Resolution(by, templates)) for by in ("name", "number"))
-        return numbered if numbered.is_exact and not named.is_exact else named
-
-    def groups(self, item: Item, position: Position | None) -> frozenset[int] | None:
-        """Their numbers, or None if the position's slots disagree."""
-        answers = {
-            frozenset(j for j, word in enumerate(self.words) if word.matches(item, where))
-            for where in self._classes[position]
-        }
-        return answers.pop() if len(answers) == 1 else None
+    def of(run: Run, words: Sequence[Word]) -> "Places":
+        """By name, unless there is no baseline, or the groups were given at positions that only numbers tell apart."""
+        wanted = {name.positions for word in words for name in word.names if name.positions}
+        choices = ["named", "numbered"] if run.graph.rule.uses_baseline else ["numbered"]
+        resolutions = {positions: run.resolution(positions, run.select(None)) for positions in choices}
+        for positions, resolution in resolutions.items():
+            if resolution.respects(wanted):
+                return Places(positions, resolution, {at: one for at, (one,) in resolution.classes(wanted).items()})
+        return Places(choices[0], resolutions[choices[0]], None)
 
 
 def slots_by_position(layout: Template, resolutions: Sequence[Resolution]) -> dict[Position, list[int]]:

@@ -2,11 +2,10 @@
 
 const LONG_PROMPT = 40; // pieces of text; in a longer one, stretches with no weight are left out
 
-/** The shade stops short of the darkness at which the text on it would be hard to read. */
 function tokenCell(piece, weight, isQuery, isNumbered) {
   const slots =
     piece.slots.length > 1 ? `tokens ${piece.slots[0]} to ${piece.slots.at(-1)}` : `token ${piece.slots[0]}`;
-  const shade = `background:color-mix(in srgb, #4d9de0 ${Math.min(100, weight)}%, #f6f8fa)`;
+  const shade = `background:color-mix(in srgb, var(--attention) ${Math.min(100, weight)}%, var(--wash))`;
   return element(
     "span",
     {
@@ -34,12 +33,12 @@ function strip(pieces, weights, query) {
 }
 
 function attentionFrom(head, position) {
-  const row = data.rows[state.row];
+  const row = chosenRow();
   const slots = slotsAt(position);
   const held = slots.filter((slot) => row.attention[head]?.[slot]);
-  const inRow = question.rows > 1 ? ` in row ${state.row}` : "";
+  const inRow = account.n_rows > 1 ? ` in row ${rowNumber()}` : "";
   if (!held.length)
-    return notice(`Row ${state.row} has no token at @${position}, so ${head} has no attention to show.`);
+    return notice(`Row ${rowNumber()} has no token at @${position}, so ${head} has no attention to show.`);
   return [
     held.length < slots.length && note(`@${position} is ${slots.length} tokens, of which ${held.length} are shown.`),
     held.map((slot) =>
@@ -57,20 +56,18 @@ function attentionFrom(head, position) {
 }
 
 function attentionAlong(path) {
-  const heads = path.steps.filter((step) => component(step.name).kind === "head" && known(step.shown_at));
+  const heads = path.steps.filter((step) => component(step.name).is_head && known(step.shown_at));
   const lacking = path.steps.find((step) => known(step.at) && !slotsAt(step.at).length);
   if (lacking)
-    return notice(`Row ${state.row} has no token at @${lacking.at}, so this path is not in it. Choose another row.`);
+    return notice(`Row ${rowNumber()} has no token at @${lacking.at}, so this path is not in it. Choose another row.`);
   if (path.by_row?.[state.row] === 0)
-    return notice(`This path carries nothing in row ${state.row}. Choose another row.`);
+    return notice(`This path carries nothing in row ${rowNumber()}. Choose another row.`);
   return [
     heads.map((step) => attentionFrom(step.name, step.shown_at)),
     heads.some((step) => !known(step.at)) &&
       note(
         "This path is summed over positions. Each head is shown where " +
-          (explanation
-            ? "the path is largest"
-            : "the most passes through it, or if it is the last, where the output is read") +
+          "the path is largest, if that is known, or else where the most passes through it" +
           ". To tell positions apart, give --positions.",
       ),
   ];

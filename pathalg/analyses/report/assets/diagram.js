@@ -1,11 +1,9 @@
-// The diagram of the paths that are shown. dagre lays it out afresh for each set of them.
+// The diagram of the paths that are listed. dagre lays it out afresh for each set of them.
 
 const [THINNEST, THICKEST] = [1, 8];
-const PORT_ROW = 14; // the height of a head's q, k and v
-const FILLS = { head: "#ffffff", source: "#fff6d9", logits: "#fff6d9" };
+const [LINE, PORT_WIDTH] = [14, 14];
+const [MOST_DRAWN, FEW_DRAWN] = [12, 4]; // paths, until the reader asks for another number
 const LOGITS = { name: "logits", port: "", at: null };
-const LABELS = [...new Set(Object.values(data.labels))];
-const labelColour = (label) => data.colours.groups[LABELS.indexOf(label) % data.colours.groups.length];
 const placeOf = (step) => (known(step.at) ? `${step.name}@${step.at}` : step.name);
 
 /** A path's edges. Each has a key that the same edge has in any other path. */
@@ -17,28 +15,21 @@ function edgesOf(path) {
   });
 }
 
+/** A component with several ports has a row for their letters. A numbered position shows the chosen row's token. */
 function nodeFor(step) {
-  const kind = step === LOGITS ? "logits" : component(step.name).kind;
-  const token = known(step.at) && question.rows === 1 ? tokenAt(step.at)?.trim() : null;
-  const under = !known(step.at)
-    ? null
-    : `@${step.at}${token && typeof step.at === "number" ? ` ${[...token].slice(0, 10).join("")}` : ""}`;
-  const hasPorts = kind === "head" && question.rule === "contrast";
-  const wide = [...(under ?? "")].map((letter) => (letter > "\u2e7f" ? 13 : 7.2));
-  const width = Math.max(44, 8 * step.name.length + 10, sum(wide) + 8);
-  return { step, kind, under, hasPorts, width, height: 24 + (under ? 14 : 0) + (hasPorts ? PORT_ROW - 2 : 0) };
+  const ports = component(step.name)?.ports ?? [];
+  const token = typeof step.at === "number" && step.at >= 0 && tokenAt(step.at)?.trim();
+  const under = known(step.at) && `@${step.at}${token ? ` ${[...token].slice(0, 10).join("")}` : ""}`;
+  const across = (text) => sum([...(text || "")].map((letter) => (letter > "\u2e7f" ? 15 : /[mwMW@]/.test(letter) ? 12.5 : 8)));
+  const width = Math.max(44, 1.1 * across(step.name) + 10, across(under) + 6, PORT_WIDTH * ports.length + 4);
+  const rows = Boolean(under) + (ports.length > 1);
+  return { step, under, ports: ports.length > 1 ? ports : [], width, height: 23 + LINE * rows };
 }
 
 /** Edges that differ only in their port share one course. */
 function laidOut(paths) {
-  const graph = new dagre.graphlib.Graph().setGraph({
-    rankdir: "BT",
-    nodesep: 10,
-    edgesep: 7,
-    ranksep: 42,
-    marginx: 8,
-    marginy: 8,
-  });
+  const spacing = { nodesep: 10, edgesep: 7, ranksep: 34, marginx: 8, marginy: 8 };
+  const graph = new dagre.graphlib.Graph().setGraph({ rankdir: "BT", ...spacing });
   const edges = new Map();
   for (const path of paths) {
     for (const step of [...path.steps, LOGITS]) graph.setNode(placeOf(step), nodeFor(step));
@@ -48,10 +39,31 @@ function laidOut(paths) {
     }
   }
   dagre.layout(graph);
-  return { graph, edges };
+  // dagre's own width leaves out an edge that passes outside every node.
+  const across = graph.edges().flatMap((edge) => graph.edge(edge).points.map((point) => point.x));
+  const [left, right] = [Math.min(8, ...across) - 8, Math.max(graph.graph().width - 8, ...across) + 8];
+  const look = { "font-family": FONT, "font-size": LETTER_SIZE, "text-anchor": "middle" };
+  const frame = shape("svg", { viewBox: `${left} 0 ${right - left} ${graph.graph().height}`, ...look });
+  return { graph, edges, frame };
 }
 
-const portOffset = (node, port) => (node.hasPorts ? ("qkv".indexOf(port) - 1) * 14 : 0);
+const layouts = new Map();
+
+function layoutOf(paths) {
+  const key = [state.cue, state.row, ...paths.map((path) => path.path)].join();
+  if (!layouts.has(key)) layouts.set(key, { key, ...laidOut(paths) });
+  return layouts.get(key);
+}
+
+/** As many as can be read whole. Where even a few are too tall, as many as are narrow enough. */
+function countToDraw(listed) {
+  const counts = listed.slice(0, MOST_DRAWN).map((_, i) => i + 1).reverse();
+  const fitting = (fits) => (count) => fits(layoutOf(listed.slice(0, count)).frame);
+  const enough = counts.filter((count) => count >= Math.min(FEW_DRAWN, listed.length));
+  return enough.find(fitting(fitsWhole)) ?? counts.find(fitting(fitsAcross)) ?? 1;
+}
+
+const portOffset = ({ ports }, port) => ports.length && (ports.indexOf(port) - (ports.length - 1) / 2) * PORT_WIDTH;
 
 /** Upright at each node and beside each row of nodes, and bending only in the gaps between rows. */
 function course(graph, edge) {
@@ -79,7 +91,7 @@ function edgeLine(d, value, widest) {
   return shape("path", {
     d,
     fill: "none",
-    stroke: value < 0 ? data.colours.negative : data.colours.positive,
+    stroke: value < 0 ? data.colours.lowers : data.colours.raises,
     "stroke-width": (THINNEST + ((THICKEST - THINNEST) * Math.abs(value)) / widest).toFixed(2),
     "stroke-dasharray": value < 0 ? "7 3" : null,
     "stroke-opacity": 0.85,
@@ -88,96 +100,61 @@ function edgeLine(d, value, widest) {
 
 function nodeBox(node, usedPorts) {
   const { step, x, y, width, height } = node;
-  const top = y - height / 2;
-  const label = Object.hasOwn(data.labels, step.name) ? data.labels[step.name] : null;
-  const fill = label ? labelColour(label) : (FILLS[node.kind] ?? "#eceff2");
-  const text = (words, dx, dy, look) => shape("text", { x: x + dx, y: top + dy, ...look }, words);
+  const { names, input, ink, muted } = data.colours;
+  const [top, label, about] = [y - height / 2, own(data.labels, step.name), component(step.name)];
+  const fill = label ? names[nameColour(label)] : (about?.fill ?? input);
+  const text = (words, dx, dy, look) => shape("text", { x: x + dx, y: top + dy, fill: ink, ...look }, words);
   const box = shape(
     "g",
     { class: "node", "data-name": step.name },
-    shape("rect", { x: x - width / 2, y: top, width, height, rx: 6, fill, stroke: "#656d76" }),
-    text(step.name, 0, 16.5, { "font-weight": "bold" }),
-    node.under && text(node.under, 0, 31, { "font-size": 12 }),
-    node.hasPorts && usedPorts.map((port) => text(port, portOffset(node, port), height - 5, { "font-size": 12 })),
+    shape("rect", { x: x - width / 2, y: top, width, height, rx: 6, fill, stroke: muted }),
+    text(step.name, 0, 16, { "font-weight": "bold" }),
+    node.under && text(node.under, 0, 16 + LINE),
+    node.ports.filter((port) => port && usedPorts.includes(port)).map((p) => text(p, portOffset(node, p), height - 6)),
   );
   if (step === LOGITS) return box;
-  const action = () =>
-    update({
-      ...NO_NODE,
-      path: null,
-      through: step.name,
-      node: step.name,
-      at: known(step.at) ? String(step.at) : null,
-    });
-  return pressable(box, `${placeOf(step)}: ${described(step.name)}${label ? `, ${label}` : ""}`, action);
+  const at = known(step.at) ? String(step.at) : null;
+  const action = () => goDown({ path: null, search: `through ${step.name}`, node: step.name, at, part: null });
+  const name = `${placeOf(step)}: ${about.about}${label ? `, ${label}` : ""}`;
+  return pressable(box, name, `box ${placeOf(step)}`, action);
 }
-
-function diagramOf(paths) {
-  const { graph, edges } = laidOut(paths);
-  const widest = Math.max(...[...edges.values(), ...paths].map(({ value }) => Math.abs(value))) || 1;
-  const lines = [...edges.values()].map((edge) => {
-    edge.course = course(graph, edge);
-    const title = shape("title", {}, `${edge.from} → ${edge.to}: ${signed(edge.value)} in the paths drawn`);
-    return shape("g", { class: "edge", "data-key": edge.key }, title, edgeLine(edge.course, edge.value, widest));
-  });
-  const portsInto = (place) => [...new Set([...edges.values()].filter((e) => e.to === place).map((e) => e.port))];
-  const boxes = new Map(graph.nodes().map((place) => [place, nodeBox(graph.node(place), portsInto(place))]));
-  // dagre's own width leaves out an edge that passes outside every node.
-  const across = graph.edges().flatMap((edge) => graph.edge(edge).points.map((point) => point.x));
-  const [left, right] = [Math.min(8, ...across) - 8, Math.max(graph.graph().width - 8, ...across) + 8];
-  const lit = shape("g", { class: "lit" });
-  const look = { "font-family": "Helvetica, Arial, sans-serif", "font-size": LETTER_SIZE, "text-anchor": "middle" };
-  const svg = shape(
-    "svg",
-    { viewBox: `${left} 0 ${right - left} ${graph.graph().height}`, fill: "#1f2328", ...look },
-    lines,
-    lit,
-    [...boxes.values()],
-  );
-  return { svg, edges, lines, boxes, lit, widest };
-}
-
-let diagram = null;
 
 /** A chosen path is drawn over the rest in its own sign and width, not in those of the sums along its edges. */
 function drawPaths(listed) {
-  const count = Math.min(listed.length, state.drawn ?? (innerWidth < 700 ? 6 : 12));
   const chosen = chosenPath();
+  if (!listed.length && !chosen) {
+    showLegend(null);
+    return showPicture(note("There are no paths to draw."));
+  }
+  const names = [...new Set(listed.flatMap((path) => path.steps.map((step) => own(data.labels, step.name))))];
+  showLegend({ brief: chosen ? "The lit path has its own sign." : "Width is the sum of the paths.", names: present(names) });
+  const count = Math.min(listed.length, state.drawn ?? countToDraw(listed));
   const paths = [...new Set([...listed.slice(0, count), ...(chosen ? [chosen] : [])])];
   Object.assign(byId("drawn"), { max: Math.max(1, listed.length), value: count });
   byId("drawn-count").textContent = `${count} of ${listed.length}`;
-  if (!paths.length) {
-    show(byId("legend"));
-    return showPicture(note("There are no paths to draw."));
-  }
-  const key = paths.map((path) => path.path).join();
-  if (diagram?.key !== key) diagram = { key, ...diagramOf(paths) };
-  const { svg, edges, lines, boxes, lit, widest } = diagram;
-  const places = chosen ? [...chosen.steps, LOGITS].map(placeOf) : [];
-  const own = chosen ? edgesOf(chosen).map((edge) => edge.key) : [];
-  for (const line of lines) {
-    line.classList.toggle("faded", Boolean(chosen));
-    line.setAttribute("visibility", own.includes(line.dataset.key) ? "hidden" : "visible");
-  }
+
+  const { key, graph, edges, frame } = layoutOf(paths);
+  const widest = Math.max(...[...edges.values(), ...paths].map(({ value }) => Math.abs(value))) || 1;
+  const [places, taken] = chosen ? [[...chosen.steps, LOGITS].map(placeOf), edgesOf(chosen).map((e) => e.key)] : [[], []];
+  const lines = [...edges.values()]
+    .filter((edge) => !taken.includes(edge.key))
+    .map((edge) => {
+      const title = shape("title", {}, `${edge.from} → ${edge.to}: ${signed(edge.value)} in the paths drawn`);
+      return shape("g", { class: "edge" }, title, edgeLine(course(graph, edge), edge.value, widest));
+    });
+  const lit = taken.map((one) => edgeLine(course(graph, edges.get(one)), chosen.value, widest));
+  const portsInto = (place) => [...edges.values()].filter((edge) => edge.to === place).map((edge) => edge.port);
+  const boxes = new Map(graph.nodes().map((place) => [place, nodeBox(graph.node(place), portsInto(place))]));
+  if (chosen) lines.forEach(fade);
   for (const [place, box] of boxes) {
-    box.classList.toggle("faded", Boolean(chosen) && !places.includes(place));
-    box.classList.toggle("chosen", [state.node, state.through].includes(box.dataset.name));
+    if (box.dataset.name === state.node) embolden(box);
+    else if (chosen && !places.includes(place)) fade(box);
   }
-  show(
-    lit,
-    own.map((key) => edgeLine(edges.get(key).course, chosen.value, widest)),
-  );
-  showPicture(svg);
-  bringIntoSight(chosen ? places.map((place) => boxes.get(place)) : [...svg.querySelectorAll(".chosen")]);
-  const labels = new Set(paths.flatMap((path) => path.steps.map((step) => data.labels[step.name])).filter(Boolean));
-  show(
-    byId("legend"),
-    "Read upward.",
-    signKey("raises", "lowers"),
-    chosen ? " The chosen path has its own sign and width." : " Width is the sum of the drawn paths.",
-    [...labels].map((label) => [
-      " ",
-      element("span", { class: "label", style: `background:${labelColour(label)}` }, label),
-    ]),
-  );
+  showPicture(filled(frame.cloneNode(), {}, [lines, shape("g", { class: "lit" }, lit), [...boxes.values()]]), key);
+  bringIntoSight(chosen ? places.map((place) => boxes.get(place)) : [...stage.querySelectorAll(".chosen")]);
+
+  const of = present([setName() ?? (ranking.pattern && `'${ranking.pattern}'`), state.search && `'${state.search}'`]);
+  const drawn = `${counted(paths.length, "path")}${of.length ? ` of ${of.join(", ")}` : ""}, with ${signed(sumOf(paths))}.`;
+  legend.shows = drawn + (chosen ? ` Lit: ${chosen.path}, ${signed(chosen.value)}` : "");
+  legend.more = data.rule === "contrast" && portKey([...edges.values()].map((edge) => edge.port));
 }

@@ -2,7 +2,6 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const { question, ranking, explanation } = data;
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -22,7 +21,12 @@ const paragraph = (...children) => element("p", {}, children);
 const note = (...children) => element("p", { class: "note" }, children);
 const notice = (...children) => element("p", { class: "notice" }, children);
 const code = (text) => element("code", {}, text);
-const link = (text, action) => element("button", { class: "link", click: action }, text);
+const link = (text, action, key) => element("button", { class: "link", click: action, "data-focus": key }, text);
+const heading = (...words) => element("h2", {}, words);
+const subheading = (...words) => element("h3", {}, words);
+const labelled = (label, content) =>
+  element(content.matches("select") ? "label" : "div", { class: "labelled" }, element("span", { class: "note" }, label), content);
+const own = (table, key) => (Object.hasOwn(table, key) ? table[key] : null);
 const known = (value) => value !== null && value !== undefined;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const sumOf = (records) => sum(records.map((record) => record.value));
@@ -33,7 +37,7 @@ const tone = (value) => (value < 0 ? "lowers" : "raises");
 /** Four decimals, or three figures where those would show too little. */
 function unsigned(value) {
   const size = Math.abs(value);
-  return size === 0 || (size >= 1e-3 && size < 1e7) ? size.toFixed(4) : size.toExponential(2);
+  return size === 0 || (size >= 1e-3 && size < 1e7) ? size.toFixed(4) : size.toExponential(2).replace(/\D(?=\d$)/, "$&0");
 }
 
 const signed = (value) => (value < 0 ? "−" : "+") + unsigned(value);
@@ -44,8 +48,13 @@ function percent(value, whole) {
 }
 
 /** Shares of an effect that is near zero would mislead. */
-const hasShares = explanation ? explanation.relative : false;
-const shareOfEffect = (value) => (hasShares ? percent(value, explanation.total) : null);
+const shareOfEffect = (value) => (explanation?.has_shares ? percent(value, account.effect) : null);
+
+/** The attributes that make something which is no button act as one. */
+function asButton(name, key, action) {
+  const keydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), action());
+  return { role: "button", tabindex: 0, "aria-label": name, "data-focus": key, click: action, keydown };
+}
 
 function announce(text) {
   byId("status").textContent = text;
@@ -66,5 +75,5 @@ function copyable(text, what) {
     }
   }
   const button = element("button", { click: copy, "aria-label": `Copy the ${what}` }, "Copy");
-  return element("div", { class: "copyable" }, line, button);
+  return element("div", { class: `copyable ${what}` }, line, button);
 }

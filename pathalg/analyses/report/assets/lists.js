@@ -54,7 +54,6 @@ function valueColumn(records) {
   return { title: "value", class: "value", cell };
 }
 
-const shareColumn = hasShares ? [{ title: "share", cell: ({ value }) => known(value) && shareOfEffect(value) }] : [];
 const chip = (index) => element("span", { class: "chip" }, groupName(index));
 
 /** The figures that only some results have. They go under a row's name, which leaves that room on a phone. */
@@ -67,70 +66,77 @@ function extraFigures({ standard_error: error, patch_effect: patch, restore_effe
   return figures.length > 0 && element("span", { class: "note" }, figures.join(", "));
 }
 
-const routeCell = (route) => [route.groups.length ? route.groups.map(chip) : "no group", extraFigures(route)];
+function groupTable() {
+  const groupCell = (group, i) => [
+    chip(i),
+    " ",
+    element("span", { class: "description" }, groupWords(i).description),
+    element("span", { class: "note" }, group.members.map((member) => member.name).join(" ")),
+  ];
+  const patched = (group) => shareOfEffect(group.patched) ?? signed(group.patched);
+  const sized = (group) => element("span", { class: tone(group.value) }, shareOfEffect(group.value));
+  const columns = [
+    { title: "group", class: "words", cell: groupCell },
+    explanation.has_shares ? { title: "share", class: "share", cell: sized } : valueColumn(explanation.groups),
+    { title: "patched", class: "patched", cell: patched },
+  ];
+  return table("groups", columns, explanation.groups, (_, i) => ({
+    key: i,
+    open: (inPlace) => choose({ group: i }, inPlace),
+    chosen: i === state.group,
+    related: chosenRoute()?.groups.includes(i),
+  }));
+}
+
+function routeTable() {
+  const [{ routes, remainder }, arrow] = [explanation, chosenArrow()];
+  const routeCell = (route) => [route.groups.length ? route.groups.map(chip) : "no group", extraFigures(route)];
+  const share = { title: "share", class: "share", cell: (route) => shareOfEffect(route.value) };
+  const columns = present([
+    { title: "route", class: "words", cell: routeCell },
+    explanation.has_shares && share,
+    valueColumn(routes),
+  ]);
+  const options = (route, i) => ({
+    key: i,
+    open: (inPlace) => choose({ route: i }, inPlace),
+    chosen: i === state.route,
+    related: arrow ? isOnRoute(arrow, route) : route.groups.includes(state.group),
+  });
+  const foot = { route: "all other routes", share: shareOfEffect(remainder), value: signed(remainder) };
+  return table("routes", columns, routes, options, foot);
+}
 
 function explanationLists() {
-  if (!explanation) return [element("h2", {}, "There is no explanation"), notice(data.unexplained)];
-  const { routes, groups, remainder } = explanation;
-  const arrow = chosenArrow();
-  const groupCell = (group) => [
-    group.description,
-    element("span", { class: "note" }, group.members.map((m) => m.name).join(" ")),
-  ];
+  if (!explanation) return [heading("There is no explanation"), notice(data.unexplained)];
   return [
     explanation.notes.map((text) => notice(text)),
-    element("h2", {}, "Routes"),
+    startTable(),
+    heading("Groups"),
+    groupTable(),
+    heading("Routes"),
     note("A route is all the paths that cross each of its groups, and no other. Routes add up to the effect."),
-    table(
-      "routes",
-      [{ title: "route", class: "words", cell: routeCell }, ...shareColumn, valueColumn(routes)],
-      routes,
-      (route, i) => ({
-        key: i,
-        open: (inPlace) => choose({ route: i }, inPlace),
-        chosen: i === state.route,
-        related: arrow ? isOnRoute(arrow, route) : route.groups.includes(state.group),
-      }),
-      { route: "all other routes", share: shareOfEffect(remainder), value: signed(remainder) },
-    ),
-    element("h2", {}, "Groups"),
-    table(
-      "groups",
-      [
-        { title: "", cell: (_, i) => chip(i) },
-        { title: "what it is", class: "words", cell: groupCell },
-        valueColumn(groups),
-      ],
-      groups,
-      (_, i) => ({
-        key: i,
-        open: (inPlace) => choose({ group: i }, inPlace),
-        chosen: i === state.group,
-        related: chosenRoute()?.groups.includes(i),
-      }),
-    ),
+    routeTable(),
+    explanation.outside.map((line) => note(line)),
+    sameBy(explanation.command, "these tables"),
   ];
 }
 
-/** Whether a step is a component, or a neuron or feature of it. */
-const isIn = (step, name) => step.name === name || (/^[mf]\d+$/.test(name) && step.name.startsWith(`${name}.`));
-
-/** A word finds a step by its whole name, so that 9.1 does not find 9.10, or by its token or its group's name. */
-function isFound(word, step) {
-  const [, name, port, at] = word.match(/^([^:@]*)(?::([^@]*))?(?:@(.*))?$/);
-  const named = !name || isIn(step, name.replace(/\.$/, "")) || (name.endsWith(".") && step.name.startsWith(name));
-  const words = [data.labels[step.name], known(step.at) && tokenAt(step.at)].filter(Boolean);
-  const spoken = !/^[a-z]*[\d.]+$/.test(word) && words.some((text) => text.toLowerCase().includes(word.toLowerCase()));
-  return spoken || (named && (!port || port === step.port) && (!at || at === String(step.at)));
+/** Where the baseline is another model, paths start at each component that differs. */
+function startTable() {
+  if (!explanation.starts) return null;
+  const { rows, command } = explanation.starts;
+  const name = (row) => [code(row.name), " ", component(row.name).about];
+  const columns = [{ title: "source", class: "words", cell: name }, valueColumn(rows)];
+  const options = (row) => ({ key: row.name, open: (inPlace) => choose({ node: row.name }, inPlace), chosen: row.name === state.node });
+  return [heading("Where its paths start"), table("starts", columns, rows, options), sameBy(command)];
 }
 
-/** Largest first. */
-function pathsListed() {
-  const words = state.search.split(/\s+/).filter(Boolean);
-  return pathsInScope()
-    .filter((path) => !state.through || path.steps.some((step) => isIn(step, state.through)))
-    .filter((path) => words.every((word) => path.steps.some((step) => isFound(word, step))));
-}
+/** The command that gives what is just above it. */
+const sameBy = (command, what = "this table") => [
+  note(`This gives ${what}.`, /\btop\b/.test(command) && " Raise top to list more."),
+  copyable(command, "command"),
+];
 
 const pathCell = (path) => [
   element(
@@ -141,8 +147,7 @@ const pathCell = (path) => [
   extraFigures(path),
 ];
 
-function pathTable(listed) {
-  const all = pathsInScope();
+function pathTable(listed, all) {
   const columns = [
     { title: "#", cell: (path) => all.indexOf(path) + 1, sortBy: (path) => all.indexOf(path) },
     { title: "path", class: "words code", cell: pathCell, sortBy: (path) => path.path },
@@ -161,31 +166,23 @@ function pathTable(listed) {
 }
 
 function pathLists(listed) {
-  const route = chosenRoute();
-  const whole = route ? route.value : ranking.total;
-  const of = route ? "the route's" : ranking.pattern ? "the set's" : "the total of";
+  const set = chosenSet() ?? ranking;
+  const [all, searching] = [pathsOf(set), Boolean(state.search.trim())];
+  const title = heading(set === ranking ? "The largest paths" : `The largest paths of ${setName()}`);
+  if (!listed.length) {
+    const again = link("List them all", () => choose({ search: "" }), "all");
+    return [title, notice(searching || chosenSet() ? ["None of the page's paths fits. ", again] : ["There are no paths. ", ranking.notes])];
+  }
+  const isOwn = all.includes(listed[0]);
+  const coverage = isOwn
+    ? `${counted(listed.length, "path")}${searching ? ` of the largest ${all.length}` : ""}, with ${signed(sumOf(listed))} of the total of ${signed(set.once ?? set.value)}.`
+    : `None of the largest ${all.length} fits. These are from the page's other lists, which tell positions apart.`;
   return [
-    element(
-      "h2",
-      {},
-      route ? `Paths of route ${routeName(route)}` : "The largest paths",
-      state.through && ` through ${state.through}`,
-    ),
-    ranking.pattern && note("Of the set ", code(ranking.pattern)),
-    listed.length
-      ? [
-          element(
-            "p",
-            { class: "note", id: "coverage" },
-            `${counted(listed.length, "path")}, with ${signed(sumOf(listed))} of ${of} ${signed(whole)}.`,
-          ),
-          pathTable(listed),
-        ]
-      : notice(
-          ranking.paths.length
-            ? ["None of the ranked paths fits. ", link("Show everything", showEverything)]
-            : ["There are no paths. ", ranking.notes],
-        ),
+    title,
+    set === ranking && isOwn && ranking.pattern && note("Of the set ", code(ranking.pattern)),
+    element("p", { class: "note", id: "coverage" }, coverage),
+    pathTable(listed, isOwn ? all : listed),
+    !searching && sameBy(set.command),
   ];
 }
 

@@ -1,55 +1,37 @@
-// The heading, the controls and the keys, and drawing the whole page from its state.
+// The controls and the keys, and drawing the whole page from its state.
 
-const ownText = (row, run) => row.texts[run].filter((piece) => piece.slots[0] < row.prompt_length);
-
-/** A long prompt keeps to two lines, scrolled to its first change or else its end. */
-function showTexts() {
-  const row = data.rows[state.row];
-  const typed = (piece) => (piece.changed ? element("mark", {}, piece.text) : piece.text);
-  show(
-    byId("texts"),
-    row.texts.map((_, run) =>
-      element(
-        "div",
-        {},
-        element("span", { class: "note" }, run ? "baseline" : "prompt"),
-        element("span", { class: "typed" }, ownText(row, run).map(typed)),
-      ),
-    ),
-  );
-  for (const text of document.querySelectorAll(".typed")) {
-    text.scrollTop = text.querySelector("mark")?.offsetTop ?? text.scrollHeight;
-  }
+/** Every drawing makes new elements, so the focus is found again by its key. */
+function refocus(key) {
+  const again = key && [...document.querySelectorAll("[data-focus]")].find((node) => node.dataset.focus === key);
+  again?.focus?.({ preventScroll: true });
+  return again;
 }
+
+const drawPicture = () => (state.view === "paths" ? drawPaths(pathsListed()) : drawFigure());
 
 let before = {}; // the state that was last drawn
 
-function render() {
+function render(focus = document.activeElement.dataset?.focus) {
   const changed = (...names) => names.some((name) => state[name] !== before[name]);
-  const [focused, wasInDetail] = [
-    document.activeElement.dataset?.focus,
-    byId("detail").contains(document.activeElement),
-  ];
+  const hadFocus = document.activeElement !== document.body;
   const showsPaths = state.view === "paths";
   const listed = showsPaths ? pathsListed() : [];
 
-  if (changed("row")) showTexts();
+  if (changed("cue", "row")) showQuestion();
   byId("to-explanation").setAttribute("aria-current", !showsPaths);
   byId("to-paths").setAttribute("aria-current", showsPaths);
   byId("search").hidden = !showsPaths;
   byId("drawn-choice").hidden = listed.length < 2;
   byId("search").value = state.search;
-  byId("row").value = state.row;
   document.body.classList.toggle("choosing", isChoosing());
   show(byId("list"), showsPaths ? pathLists(listed) : explanationLists());
   show(byId("detail"), detail());
-  if (showsPaths) drawPaths(listed);
-  else drawFigure();
+  drawPicture();
 
-  if (changed("view")) byId("lists").scrollTop = 0;
-  if (changed("view", "route", "group", "arrow", "path", "node", "part")) byId("detail").scrollTop = 0;
-  const again = [...document.querySelectorAll("[data-focus]")].find((node) => node.dataset.focus === focused);
-  if (again || wasInDetail) (again ?? byId("detail")).focus({ preventScroll: true });
+  if (changed("view", "cue")) byId("lists").scrollTop = 0;
+  if (changed("view", "cue", ...Object.keys(NOTHING_CHOSEN).filter((name) => name !== "at"))) byId("detail").scrollTop = 0;
+  const again = refocus(focus);
+  if (hadFocus && document.activeElement === document.body) byId("detail").focus({ preventScroll: true });
   // A row that was chosen from elsewhere is brought into its pane. On a phone that would scroll the diagram away.
   const row = byId("list").querySelector('[aria-selected="true"]');
   const paneScrolls = getComputedStyle(byId("lists")).overflowY === "auto";
@@ -60,69 +42,69 @@ function render() {
   before = state;
 }
 
+/** Anywhere but on a row, in the search or on nothing at all, the arrow keys scroll as they do in any page. */
 function onKey(event) {
   const { key, target } = event;
   if (byId("glossary").open || event.ctrlKey || event.metaKey || event.altKey) return;
   const row = target.closest("tr[tabindex]");
+  const entersList = key === "ArrowDown" && (target === document.body || target.matches("#search, #tabs button"));
   if (key === "Escape") {
     event.preventDefault();
     if (target === byId("search") && state.search) update({ search: "" }, true);
     else goUp();
-  } else if (target.matches("select, input") && !(target === byId("search") && key === "ArrowDown")) {
-    return;
-  } else if (key === "ArrowDown" || key === "ArrowUp" || (row && (key === "Home" || key === "End"))) {
+  } else if (entersList || (row && ["ArrowDown", "ArrowUp", "Home", "End"].includes(key))) {
     moveThroughRows(event);
   } else if (row && (key === "Enter" || key === " ")) {
     event.preventDefault();
+    const fromLists = byId("lists").contains(row);
     row.open(false);
-    if (row.dataset.focus === document.activeElement.dataset.focus)
-      byId("detail").querySelector('tr[tabindex="0"]')?.focus();
-  } else if (key === "/") {
+    if (fromLists) (byId("detail").querySelector('tr[tabindex="0"]') ?? byId("detail")).focus();
+  } else if (key === "/" && !target.matches("select, input")) {
     event.preventDefault();
     if (state.view !== "paths") choose({ view: "paths" });
     byId("search").focus();
   }
 }
 
+const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+const isDark = () => (document.documentElement.style.colorScheme || (systemIsDark.matches && "dark")) === "dark";
+const nameOtherTheme = () => (byId("theme").textContent = isDark() ? "Light" : "Dark");
+
+function switchTheme() {
+  document.documentElement.style.colorScheme = isDark() ? "light" : "dark";
+  nameOtherTheme();
+}
+
 function setUp() {
-  const mean = question.rows > 1 ? `, the mean of ${question.rows.toLocaleString("en")} rows` : "";
-  show(
-    byId("heading"),
-    element("b", {}, question.model),
-    `: the ${question.explains} is `,
-    element("b", { class: tone(question.output) }, signed(question.output)),
-    mean,
-  );
-  byId("row-choice").hidden = question.rows === 1;
-  const summary = (row) =>
-    ownText(row, 0)
-      .map((piece) => piece.text)
-      .slice(-16)
-      .join("");
-  show(
-    byId("row"),
-    data.rows.map((row, i) => element("option", { value: i }, `${i}: ${summary(row)}`)),
-  );
-  if (question.rows > data.rows.length) {
-    byId("row-choice").append(element("span", { class: "note" }, ` of the first ${data.rows.length}`));
-  }
   const close = element("button", { click: () => byId("glossary").close() }, "Close");
   show(byId("glossary"), element("div", { class: "trail" }, heading("Glossary"), close), glossaryList());
   document.body.append(element("div", { id: "glossary-in-print" }, heading("Glossary"), glossaryList()));
+  nameOtherTheme();
 
   const on = (id, event, action) => byId(id).addEventListener(event, action);
   on("to-explanation", "click", () => choose({ view: "explanation", search: "" }));
   on("to-paths", "click", () => choose({ view: "paths" }));
-  on("reset", "click", showEverything);
+  on("reset", "click", startAgain);
+  on("theme", "click", switchTheme);
   on("to-glossary", "click", () => byId("glossary").showModal());
   on("glossary", "click", (event) => event.target === byId("glossary") && byId("glossary").close());
-  on("row", "change", (event) => update({ row: Number(event.target.value) }));
-  on("search", "input", (event) => update({ search: event.target.value, path: null }, true));
+  on("search", "input", (event) => update({ ...NOTHING_CHOSEN, search: event.target.value }, true));
   on("drawn", "input", (event) => update({ drawn: Number(event.target.value) }, true));
+  on("zoom-in", "click", () => zoomBy(1.3));
+  on("zoom-out", "click", () => zoomBy(1 / 1.3));
+  on("fit", "click", () => zoomTo(Math.min(LARGEST, fittingScale(shownPicture()))));
+  on("save-svg", "click", saveSvg);
+  on("save-png", "click", savePng);
+  on("viewport", "wheel", (event) => {
+    if (!event.ctrlKey || !shownPicture()) return;
+    event.preventDefault();
+    zoomBy(event.deltaY < 0 ? 1.1 : 1 / 1.1);
+  });
+  systemIsDark.addEventListener("change", nameOtherTheme);
   addEventListener("keydown", onKey);
+  addEventListener("resize", drawPicture);
   addEventListener("popstate", () => (readAddress(), render()));
   addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((part) => (part.open = true)));
-  new ResizeObserver(zoomToReadable).observe(viewport);
 }
 
 setUp();

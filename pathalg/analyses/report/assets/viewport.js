@@ -1,74 +1,145 @@
-// The frame around whichever diagram is shown: panning, zooming and saving it.
+// The frame around whichever diagram is shown: its size, its highlight and its legend, and saving it.
 
-const LETTER_SIZE = 13; // of a diagram's labels, in its own units
-const [LEAST_READABLE, READABLE] = [8, 11]; // pixels
-const LARGEST_FIT = 1.3;
+const LETTER_SIZE = 13; // of all of a diagram's text, in its own units
+const [READABLE, LARGEST] = [11.05 / LETTER_SIZE, 1.25]; // the scales between which a diagram opens
+const FONT = "Helvetica, Arial, sans-serif";
 const [viewport, stage] = [byId("viewport"), byId("stage")];
-const zoomer = Panzoom(stage, { canvas: true, minScale: 1, maxScale: 40, step: 0.35, cursor: "grab" });
 const shownPicture = () => stage.querySelector("svg");
+const isBesideText = () => getComputedStyle(byId("picture")).position === "sticky";
 
-/** A new picture is fitted, unless its labels would then be too small to read. */
-function showPicture(picture) {
-  const isNew = picture !== stage.firstChild;
-  if (isNew) stage.replaceChildren(picture);
-  const drawn = shownPicture();
-  for (const button of document.querySelectorAll(".tools button")) button.hidden = !drawn;
-  if (!isNew) return;
-  if (drawn) {
-    const { width, height } = drawn.viewBox.baseVal;
-    viewport.style.setProperty("--shape", Math.max(width, viewport.clientWidth / LARGEST_FIT) / height);
-    Object.assign(drawn.style, { maxWidth: `${width * LARGEST_FIT}px`, maxHeight: `${height * LARGEST_FIT}px` });
-  }
-  zoomToReadable();
+/** The scale at which a picture just fits. In one column the page scrolls, so only the width counts. */
+function fittingScale(svg, byHeight = isBesideText()) {
+  const { width, height } = svg.viewBox.baseVal;
+  const room = viewport.getBoundingClientRect();
+  return Math.min((room.width - 2) / width, byHeight ? (room.height - 2) / height : Infinity);
 }
 
-function zoomToReadable() {
-  const picture = shownPicture();
-  if (!picture || !viewport.clientHeight) return zoomTo(1);
-  const { width, height } = picture.viewBox.baseVal;
-  const fitted = Math.min((viewport.clientWidth - 12) / width, (viewport.clientHeight - 12) / height);
-  zoomTo(LETTER_SIZE * fitted < LEAST_READABLE ? READABLE / (LETTER_SIZE * fitted) : 1);
+const fitsWhole = (svg) => fittingScale(svg) >= READABLE;
+const fitsAcross = (svg) => fittingScale(svg, false) >= READABLE;
+
+let zoom = null; // a scale that the reader chose, and the picture that it is for
+let legend = null;
+
+/** A picture that is too large for its frame keeps its letters readable, and scrolls. */
+function showPicture(picture, key) {
+  stage.replaceChildren(picture);
+  byId("picture-tools").hidden = !shownPicture();
+  if (!shownPicture()) return;
+  if (zoom?.key !== key) zoom = { key, scale: null };
+  setScale(zoom.scale ?? Math.max(READABLE, Math.min(LARGEST, fittingScale(picture))));
 }
 
+function setScale(scale) {
+  const { width, height } = shownPicture().viewBox.baseVal;
+  filled(shownPicture(), { width: width * scale, height: height * scale }, []);
+}
+
+/** About the middle of the frame. */
 function zoomTo(scale) {
-  zoomer.zoom(scale);
-  zoomer.pan(0, 0);
+  const ratio = scale / shownScale();
+  const [x, y] = [viewport.clientWidth / 2, viewport.clientHeight / 2];
+  const [left, top] = [(viewport.scrollLeft + x) * ratio - x, (viewport.scrollTop + y) * ratio - y];
+  setScale((zoom.scale = scale));
+  viewport.scrollTo(left, top);
 }
 
-/** Pan so that these shapes are in sight, if they are not. The zoomer moves the stage in the next frame. */
+const shownScale = () => shownPicture().getAttribute("width") / shownPicture().viewBox.baseVal.width;
+const zoomBy = (factor) => zoomTo(Math.max(0.1, Math.min(5, shownScale() * factor)));
+
+/** Scroll the frame, and never the page, so that these shapes are in sight. */
 function bringIntoSight(shapes) {
-  requestAnimationFrame(() => {
-    if (!shapes.length || !shapes[0].isConnected || zoomer.getScale() === 1) return;
-    const [frame, boxes] = [viewport.getBoundingClientRect(), shapes.map((one) => one.getBoundingClientRect())];
-    const shift = (low, high) => {
-      const [from, to] = [Math.min(...boxes.map((box) => box[low])), Math.max(...boxes.map((box) => box[high]))];
-      return from >= frame[low] && to <= frame[high] ? 0 : (frame[low] + frame[high] - from - to) / 2;
-    };
-    const scale = zoomer.getScale();
-    zoomer.pan(shift("left", "right") / scale, shift("top", "bottom") / scale, { relative: true });
-  });
+  if (!shapes.length) return;
+  const [frame, boxes] = [viewport.getBoundingClientRect(), shapes.map((one) => one.getBoundingClientRect())];
+  const shift = (low, high) => {
+    const [from, to] = [Math.min(...boxes.map((box) => box[low])), Math.max(...boxes.map((box) => box[high]))];
+    return from >= frame[low] && to <= frame[high] ? 0 : (from + to - frame[low] - frame[high]) / 2;
+  };
+  viewport.scrollBy(shift("left", "right"), shift("top", "bottom"));
 }
 
-/** Make a shape a button. The click that ends a drag chooses nothing. */
-function pressable(node, name, action) {
-  const click = (event) => Math.hypot(event.clientX - pressedAt.x, event.clientY - pressedAt.y) < 6 && action();
-  const keydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), action());
-  const focus = () => node.matches(":focus-visible") && bringIntoSight([node]);
-  const attributes = { role: "button", tabindex: 0, "aria-label": name, click, keydown, focus };
-  return filled(node, attributes, [shape("title", {}, name)]);
+const pressable = (node, name, key, action) => filled(node, asButton(name, key, action), [shape("title", {}, name)]);
+const outlines = (group) => group.querySelectorAll("path, polygon, rect");
+
+/** A highlight is made of plain attributes, which every renderer reads. Words never fade, so all stay readable. */
+function fade(group) {
+  const { paper, line, muted } = data.colours;
+  const isBox = group.classList.contains("node");
+  for (const part of outlines(group)) {
+    if (isBox) filled(part, { fill: paper, stroke: line }, []);
+    else if (part.getAttribute("fill") !== paper) part.setAttribute("opacity", 0.2);
+  }
+  for (const text of group.querySelectorAll("text")) text.setAttribute("fill", muted);
+  group.classList.add("faded");
 }
 
-/** The whole diagram as it is lit now, at its own size. */
+function embolden(box) {
+  filled(outlines(box)[0], { stroke: data.colours.ink, "stroke-width": 2.5 }, []);
+  box.classList.add("chosen");
+}
+
+const nameColour = (name) => [...new Set(Object.values(data.labels))].indexOf(name) % data.colours.names.length;
+
+/** `brief` goes under the picture. `shows` and `more` go only with a saved one, which has no glossary. */
+function showLegend(given) {
+  legend = given;
+  const name = (text) => element("span", { class: "label", style: `background:var(--name-${nameColour(text)})` }, text);
+  const signs = [element("span", { class: "swatch" }), "raises", element("span", { class: "swatch dashed" }), "lowers. "];
+  show(byId("legend"), legend && ["Read upward.", signs, legend.brief, legend.names.map((text) => [" ", name(text)])]);
+}
+
+function portKey(ports) {
+  const named = Object.keys(data.ports).filter((port) => ports.includes(port));
+  return named.length > 0 && `Entered by ${named.map((port) => `${port}: ${portInWords(port)}`).join(", ")}.`;
+}
+
+/** With room to spare, for a renderer whose font is wider. */
+function wrappedText(text, width) {
+  const pen = Object.assign(element("canvas").getContext("2d"), { font: `${LETTER_SIZE * 1.2}px ${FONT}` });
+  const lines = [""];
+  for (const word of text.match(/[^ ]{1,20} ?| /gu) ?? []) {
+    if (pen.measureText(lines.at(-1) + word.trimEnd()).width > width) lines.push("");
+    lines[lines.length - 1] += word;
+  }
+  return lines;
+}
+
+/** The whole diagram as it is lit, between its question and its legend, so that it stands alone on a slide. */
 function pictureAsText() {
-  const copy = shownPicture().cloneNode(true);
-  const { x, y, width, height } = shownPicture().viewBox.baseVal;
-  copy.removeAttribute("style");
-  filled(copy, { width, height }, []);
-  copy.prepend(
-    shape("style", {}, byId("diagram-style").textContent),
-    shape("rect", { x, y, width, height, fill: "#fff" }),
-  );
-  return new XMLSerializer().serializeToString(copy);
+  const { ink, muted, paper, raises, lowers, names } = data.colours;
+  const [copy, box, margin] = [shownPicture().cloneNode(true), shownPicture().viewBox.baseVal, 14];
+  const width = Math.ceil(Math.max(box.width, 520)) + 2 * margin;
+  const parts = [];
+  let y = 4;
+  const words = (text, x, look) => shape("text", { x, y, fill: ink, ...look }, text);
+  function write(text, look) {
+    for (const line of wrappedText(text, width - 2 * margin)) (y += 18), parts.push(words(line, margin, look));
+  }
+  const inRow = account.n_rows > 1 ? ` of row ${rowNumber()}` : "";
+  write(`${data.model}: the ${account.explains} is ${signed(account.effect)}${meanOfRows()}`, { "font-weight": "bold" });
+  chosenRow().texts.forEach((_, run) => {
+    const pieces = ownText(chosenRow(), run);
+    const kept = piecesKept(pieces, (piece) => piece.changed);
+    const text = pieces.map((piece, i) => (kept[i] ? piece.text : i && !kept[i - 1] ? "" : " … ")).join("");
+    if (!run || pieces.some((piece) => piece.changed)) write(`${run ? "baseline" : "prompt"}${inRow}: ${text}`);
+  });
+  write(legend.shows);
+  for (const title of copy.querySelectorAll("title")) title.remove();
+  parts.push(filled(copy, { x: (width - box.width) / 2, y: y + 10, width: box.width, height: box.height }, []));
+  y += box.height + 30;
+  const swatch = (x, stroke, dashes) =>
+    shape("path", { d: `M${x},${y - 4}h28`, stroke, "stroke-width": 3, "stroke-dasharray": dashes });
+  parts.push(swatch(margin, raises), words("raises the score", margin + 34));
+  parts.push(swatch(margin + 160, lowers, "7 3"), words("lowers it", margin + 194));
+  write(present(["Read upward.", legend.brief, legend.more]).join(" "), { fill: muted });
+  for (const name of legend.names) {
+    y += 20;
+    parts.push(shape("rect", { x: margin, y: y - 12, width: 28, height: 14, rx: 4, fill: names[nameColour(name)] }));
+    parts.push(words(name, margin + 34));
+  }
+  const size = { width, height: Math.ceil(y + margin) };
+  const look = { viewBox: `0 0 ${width} ${size.height}`, "font-family": FONT, "font-size": LETTER_SIZE };
+  const page = shape("svg", { ...size, ...look }, shape("rect", { ...size, fill: paper }), parts);
+  return new XMLSerializer().serializeToString(page);
 }
 
 function download(blob, ending) {
@@ -76,6 +147,8 @@ function download(blob, ending) {
   element("a", { href: address, download: `${state.view}.${ending}` }).click();
   setTimeout(() => URL.revokeObjectURL(address), 60_000);
 }
+
+const saveSvg = () => download(new Blob([pictureAsText()], { type: "image/svg+xml" }), "svg");
 
 async function savePng() {
   const image = new Image();
@@ -86,20 +159,3 @@ async function savePng() {
   canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
   canvas.toBlob((blob) => download(blob, "png"));
 }
-
-let pressedAt = { x: 0, y: 0 };
-addEventListener("pointerdown", (event) => (pressedAt = { x: event.clientX, y: event.clientY }), true);
-viewport.addEventListener("wheel", (event) => (event.ctrlKey || event.metaKey) && zoomer.zoomWithWheel(event));
-stage.addEventListener("panzoomchange", () => {
-  byId("cropped").hidden = zoomer.getScale() === 1;
-  // A finger on a diagram that is not too tall for its frame scrolls the page.
-  const tall = shownPicture()?.getBBox().height * shownPicture()?.getScreenCTM().a > viewport.clientHeight;
-  stage.style.touchAction = viewport.style.touchAction = tall ? "none" : "pan-y";
-});
-byId("zoom-in").addEventListener("click", () => zoomer.zoomIn({ animate: false }));
-byId("zoom-out").addEventListener("click", () => zoomer.zoomOut({ animate: false }));
-byId("fit").addEventListener("click", () => zoomTo(1));
-byId("save-svg").addEventListener("click", () =>
-  download(new Blob([pictureAsText()], { type: "image/svg+xml" }), "svg"),
-);
-byId("save-png").addEventListener("click", savePng);
