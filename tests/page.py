@@ -54,7 +54,7 @@ def shares(page, selector):
 
 
 def assert_is_readable(page):
-    """No letter of the diagram is under 11 px or outside its frame, and nothing makes the page wider than the screen."""
+    """No letter of the diagram is under 11 px or outside its frame, and nothing is wider than the screen."""
     sizes = "texts => texts.map(t => parseFloat(getComputedStyle(t).fontSize) * t.getScreenCTM().a)"
     assert min(page.locator("#stage text").evaluate_all(sizes)) >= 11
     assert page.locator("#viewport").evaluate(
@@ -74,7 +74,8 @@ OFFERS = """() => {
       const command = offer.firstChild.textContent;
       const table = /explain[ (]/.test(command) ? byId("routes") : above?.matches("table") && above;
       const cells = (row) => [row.querySelector(".path, code")?.textContent, row.querySelector(".value").textContent];
-      offers.set(command, table ? [...table.tBodies[0].rows].map(cells) : document.querySelector(".figure").textContent);
+      const figure = document.querySelector(".figure")?.textContent;
+      offers.set(command, table ? [...table.tBodies[0].rows].map(cells) : figure);
     }
   };
   read({ view: "paths" });

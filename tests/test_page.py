@@ -23,10 +23,10 @@ from page import (
     texts,
     usual_page,
 )
-from pathalg.analyses.report.attention import MAX_ROWS
 from test_pictures import HOSTILE, hostile_run
 
 import pathalg as pa
+from pathalg.analyses.report.rows import MAX_ROWS
 from pathalg.rendering import style
 from pathalg.rendering.graphviz_files import NoGraphvizError
 from pathalg.text import pictured, visible
