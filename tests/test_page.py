@@ -153,8 +153,8 @@ def test_the_diagram_is_of_the_paths_shown_and_a_chosen_path_has_its_own_sign(vi
 def test_the_user_chooses_the_row_and_a_position_that_it_lacks_has_no_attention(visit):
     prompts, baselines = [[3, 7, 2], PROMPT] * 5, [[3, 8, 2], BASELINE] * 5
     run = pa.trace(tiny.model(MODEL), prompts, 5, 1, baselines)
-    ranking = pa.rank(run, top=40, positions=True)
-    page = visit(pa.report(run, positions=True).html, address="#view=paths")
+    ranking = pa.rank(run, top=40, positions="numbered")
+    page = visit(pa.report(run, positions="numbered", groups=1).html, address="#view=paths")
     assert len(texts(page, "#row option")) == MAX_ROWS
     assert f"the first {MAX_ROWS} rows" in page.inner_text("#row-answer")
     i, row = next((i, row) for i, row in enumerate(ranking) if row.path.order and row.path.positions[0] == -4)
@@ -181,7 +181,7 @@ def test_with_no_baseline_it_opens_on_the_paths_and_says_how_to_get_an_explanati
     run = pa.trace(tiny.model(MODEL), PROMPT, 5, 1, rule="frozen")
     page, ranking = visit(pa.report(run, prove=True).html), pa.rank(run, top=40)
     assert texts(page, "#paths .path") == [str(row.path) for row in ranking]
-    assert all(words in page.inner_text("#detail") for words in ("--baseline", "--cue", "Proven"))
+    assert all(words in page.inner_text("#detail") for words in ("leave out --rule", "Proven"))
     rows(page, "paths").nth(next(i for i, row in enumerate(ranking) if row.path.order > 1)).click()
     assert page.locator(".attention").last.get_attribute("data-query") == str(len(PROMPT) - 1)
     assert_attention_is_the_models(page, [PROMPT])

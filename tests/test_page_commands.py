@@ -22,7 +22,7 @@ RUNS = {
 @pytest.mark.parametrize(
     ("question", "options"),
     [
-        ("several changes", {}),
+        ("several changes", {"groups": 4}),
         ("unequal", {"positions": True, "names": {"mine": "1._@4,0.0@5", "early": "m0.3,m0.4"}}),
         ("mixed rows", {"split": "m1", "groups": 3}),
         ("no baseline", {"paths": ["through m0", "through 1.1"]}),

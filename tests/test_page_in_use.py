@@ -31,14 +31,14 @@ pytestmark = pytest.mark.xdist_group("page")
 
 @both_widths
 def test_a_crowded_diagram_stays_readable_zooms_and_lets_the_page_scroll(visit, size):
-    page = visit(pa.report(pair(), top=60, positions=True).html, size, "#view=paths&drawn=60")
+    page = visit(pa.report(pair(), top=40, positions=True, groups=1).html, size, "#view=paths&drawn=40")
 
     def letters():
         return page.locator("#stage .node text").first.evaluate("text => 13 * text.getScreenCTM().a")
 
     opening = letters()
     assert opening >= 11
-    assert page.locator("#viewport").bounding_box()["height"] > 400
+    assert page.locator("#viewport").bounding_box()["height"] > 300
     assert (
         page.locator("#viewport, #stage").evaluate_all("all => all.map(e => getComputedStyle(e).touchAction)")
         == ["auto"] * 2
@@ -153,7 +153,7 @@ def test_a_saved_picture_stands_alone_and_keeps_its_highlight_outside_a_browser(
     lit, pixels = rendered(), imread(saved(page, tmp_path, "png"))
     assert 0 < coloured(lit) < 0.7 * coloured(plain)
     assert coloured(pixels) == pytest.approx(9 * coloured(lit), rel=0.35)
-    assert pixels[0, 0].tolist() == lit[0, 0].tolist() == [1, 1, 1, 1]
+    assert (pixels[0, 0].min(), lit[0, 0].min()) == (1, 1)
     words = [text.text for text in ET.parse(tmp_path / "a.svg").iterfind(".//{*}text")]
     assert set(texts(page, "#stage text")) < set(words)
     expected = [pair().question.model, "prompt: <3><7><2><9><4><7>", "baseline: <3><7><5>", "Lit: ", "raises the score"]

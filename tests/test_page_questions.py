@@ -75,7 +75,7 @@ def test_one_prompt_opens_on_its_cues_and_moves_between_their_explanations(visit
 
 
 def test_every_cue_of_a_reply_explains_the_same_token_by_the_command_that_is_offered(visit, cli, tmp_path):
-    asked = ["two-layer", "--prompt", "She saw the green ship. It was a", "--generate", "3"]
+    asked = ["two-layer", "--prompt", "Tom met the old king. Then Tom met the", "--generate", "3"]
     assert cli("report", *asked, "--top", "2", "--groups", "2")[0] == 0
     page, first = visit((tmp_path / "report.html").read_text("utf-8")), json.loads(cli("cues", *asked, "--json")[1])
     assert plain(page, "#reply") == "".join(token["token"] for token in first["reply"])

@@ -7,7 +7,8 @@ room for it, so no edge is behind a box and no two labels meet.
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -50,13 +51,21 @@ class Layout:
 
 def lay_out(blocks: Sequence[Block], wires: Sequence[Wire], spacing: Sequence[float]) -> Layout:
     """`spacing` is the least distance from each column to the next. A row has at most one block in each column."""
-    problem, chance = _Problem(blocks, wires, spacing), random.Random(0)
+    unsized = tuple(replace(b, width=0) for b in blocks), tuple(replace(w, label_width=0) for w in wires)
+    problem = _Problem(blocks, wires, spacing)
+    layouts = [problem.place(rows) for rows in _best_orders(*unsized)]
+    return min(layouts, key=lambda layout: (layout.crossings, layout.untidiness))
+
+
+@lru_cache(maxsize=16)
+def _best_orders(blocks: tuple[Block, ...], wires: tuple[Wire, ...]) -> list[Rows]:
+    """Orders do not depend on widths, so a figure that is drawn again with other words keeps them."""
+    problem, chance = _Problem(blocks, wires, []), random.Random(0)
     tried: list[tuple[int, Rows]] = []
     while len(tried) < TRIES and sum(not crossings for crossings, _ in tried) < FINALISTS:
         rows = problem.order(chance)
         tried.append((problem.crossings(rows), rows))
-    layouts = [problem.place(rows) for _, rows in sorted(tried, key=lambda pair: pair[0])[:FINALISTS]]
-    return min(layouts, key=lambda layout: (layout.crossings, layout.untidiness))
+    return [rows for _, rows in sorted(tried, key=lambda pair: pair[0])[:FINALISTS]]
 
 
 class _Problem:

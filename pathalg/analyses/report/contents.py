@@ -113,4 +113,4 @@ def _why_no_explanation(run: Run) -> str:
         return printable(f"{opening}, and no second one was found: {run.findings.nothing}.")
     if run.has_baseline or (run.request is not None and run.request.rule is not None):
         return f"{opening}, and the {run.graph.rule.name} rule reads only one. To get one, leave out --rule."
-    return f"{opening}. Leave out the pattern to have a baseline found, or give one (--baseline or --mask)."
+    return f"{opening}. Give a prompt that changes the answer (--baseline), or let some be found (--cue auto)."

@@ -4,17 +4,19 @@ Those paths of one long ranking that lie in a set are the start of that set's ow
 the sets, and only those that it misses get a search of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
 
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.analyses.ranking import Ranked, Ranking
 from pathalg.analyses.report.calls import Call
 from pathalg.analyses.report.places import Places
 from pathalg.engine.run import Run
-from pathalg.model.nodes import Path, placed_items
+from pathalg.model.nodes import placed_items
+from pathalg.paths.automaton import Automaton
 from pathalg.paths.notation import Name, parse_word
-from pathalg.paths.selection import PathSet
 from pathalg.types import Record
 
 POOL = 3  # the long ranking's length, in those of the page's own
@@ -39,21 +41,23 @@ class Listings:
     def of(self, pattern: str, search: bool) -> Listing:
         """With no `search`, a small set may list nothing."""
         chosen = self.run.select(pattern, self.call.options["split"])
-        rows = [(row, self.pool) for row in self.pool if self._holds(chosen, row.path)][:MOST]
+        rows = [(row, self.pool) for row in islice(self._rows_in(chosen.automaton), MOST)]
         call = replace(self.call, paths=pattern, options={**self.call.options, "top": len(rows) or FEW})
         if search and not rows:
             own = call.on(self.run)
             rows = [(row, own) for row in own]
         return Listing(call, rows)
 
-    def _holds(self, chosen: PathSet, path: Path) -> bool:
-        assert self.places.classes is not None
-        automaton, state = chosen.automaton, chosen.automaton.start
-        source, *steps = (automaton.symbol(item, self.places.classes[at]) for item, at in placed_items(path))
-        for step in reversed(steps):
-            if (state := automaton.move(state, step)) is None:
-                return False
-        return automaton.accepts(state, source)
+    def _rows_in(self, automaton: Automaton) -> Iterator[Ranked]:
+        classes, symbol = self.places.classes, cache(automaton.symbol)
+        assert classes is not None
+        for row in self.pool:
+            source, *steps = (symbol(item, classes[at]) for item, at in placed_items(row.path))
+            state = automaton.start
+            while steps and state is not None:
+                state = automaton.move(state, steps.pop())
+            if state is not None and automaton.accepts(state, source):
+                yield row
 
 
 def arrow_pattern(run: Run, explanation: Explanation, flow: Record) -> str | None:

@@ -40,13 +40,20 @@ def theme_style() -> str:
 
 
 def figure_forms(explanation: Explanation) -> list[str]:
-    """As SVG, the best first: whole, then with no notes, then in one column."""
-    whole = _svg(explanation)
-    size = re.search(r'viewBox="\S+ \S+ (\S+) (\S+)"', whole)
-    assert size is not None
-    is_wide, is_tall = float(size[1]) > WIDE, float(size[2]) > TALL
-    shorter = [_svg(explanation, notes=False)] if is_tall or is_wide else []
-    return [whole, *shorter, *([_svg(explanation, one_column=True)] if is_wide else [])]
+    """As SVG, the best first: whole, then with no notes, and until one suits a phone, each of those in one column."""
+    forms = [_svg(explanation)]
+    width, height = _size(forms[0])
+    if width > WIDE or height > TALL:
+        forms.append(_svg(explanation, notes=False))
+    for notes in (True, False):
+        if all(_size(form)[0] > WIDE for form in forms):
+            forms.append(_svg(explanation, notes, one_column=True))
+    return forms
+
+
+def _size(svg: str) -> tuple[float, float]:
+    ((width, height),) = re.findall(r'viewBox="\S+ \S+ (\S+) (\S+)"', svg.partition(">")[0])
+    return float(width), float(height)
 
 
 def _svg(explanation: Explanation, notes: bool = True, one_column: bool = False) -> str:

@@ -33,7 +33,7 @@ def row_question(run: Run, row: int) -> Question:
         rows=1,
         questions=[asked],
         tokens=run.model.tokens(example.prompt.ids),
-        baseline_tokens=baseline and run.model.tokens(baseline.ids),
+        baseline_tokens=None if baseline is None else run.model.tokens(baseline.ids),
         alignment={"prompt": list(example.prompt.positions), "baseline": list(baseline.positions)}
         if baseline and example.unequal
         else None,

@@ -31,7 +31,7 @@ function showPicture(picture, key) {
 
 function setScale(scale) {
   const { width, height } = shownPicture().viewBox.baseVal;
-  filled(shownPicture(), { width: width * scale, height: height * scale }, []);
+  filled(shownPicture(), { width: Math.ceil(width * scale), height: Math.ceil(height * scale) }, []);
 }
 
 /** About the middle of the frame. */
