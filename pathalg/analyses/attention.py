@@ -165,7 +165,9 @@ def _attend(
         for cache in caches:
             for head in heads:
                 if cache.layer.members.unit_of(head) is not None:
-                    patterns[head] = cache.tensors["pattern"][:, :, head.index].clone()
+                    pattern = cache.pattern(slice(head.index, head.index + 1))
+                    assert pattern is not None
+                    patterns[head] = pattern[:, :, 0].clone()
                     sizes[head] = cache.tensors["v"][..., head.index, :].norm(dim=-1)
 
     needed = max((head.layer + 1 for head in heads), default=0)

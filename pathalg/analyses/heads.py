@@ -284,9 +284,9 @@ def _looks_by_head(weights: Weights, ids: Tensor, period: int) -> tuple[dict[Nod
     looks: dict[Node, list[float]] = {}
 
     def keep(caches: list[Cache]) -> None:
-        for cache in (cache for cache in caches if "pattern" in cache.tensors):
-            scores = _looks(cache.tensors["pattern"][0], period).tolist()
-            looks.update(zip(cache.layer.shape.nodes, scores, strict=True))
+        for cache in caches:
+            if (pattern := cache.pattern()) is not None:
+                looks.update(zip(cache.layer.shape.nodes, _looks(pattern[0], period).tolist(), strict=True))
 
     return looks, final_stream(weights, ids.tolist(), keep)
 

@@ -221,7 +221,7 @@ class _Side:
     def vectors(self, paths: list[Path]) -> Tensor:
         batch = self.transitions.batch
         parts = [self.read(x) for x in follow(batch, batch.graph, batch.labels(UNRESOLVED), paths, self.memory)]
-        return self.with_extras(torch.cat([self.block.q.new_zeros(0, self.block.real.weights.d_head), *parts]))
+        return self.with_extras(torch.cat([self.block.mixing.v.new_zeros(0, self.block.real.weights.d_head), *parts]))
 
 
 def _ranked(
@@ -241,7 +241,8 @@ def _ranked(
         raise PathalgError(f"pathalg has no fixed W_QK for {head}, so its score has no terms: try nodes or explain")
     query = _position("query", -1 if query is None else query, len(tokens))
     seen = block.slots.score_offsets(block.real.weights.window)[0, 0, 0, query].isfinite()
-    real = block.k[0, :, head.index] @ block.q[0, query, head.index] * block.real.weights.scale
+    scores = block.mixing.scores
+    real = scores.k[0, 0, :, head.index] @ scores.q[0, 0, query, head.index] * scores.scale
     key = int(real.masked_fill(~seen, -torch.inf).argmax()) if key is None else _position("key", key, len(tokens))
     if not seen[key]:
         raise PathalgError(f"the query at {query} cannot see the key at {key}: choose one at or just before it")

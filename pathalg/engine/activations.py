@@ -44,7 +44,9 @@ class Activations:
 
     def pattern(self, layer: int) -> Tensor:
         """[batch, head, query, key]"""
-        return self._cache("head", layer).tensors["pattern"][0]
+        pattern = self._cache("head", layer).pattern()
+        assert pattern is not None
+        return pattern[0]
 
     def head_outputs(self, layer: int) -> Tensor:
         """[batch, head, pos, d_model]: z W_O, without the layer's bias or any norm on its branch."""

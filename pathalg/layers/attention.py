@@ -2,18 +2,13 @@
 
     q = R W_Q x,   k = R W_K x,   v = W_V x,   A = softmax(q·k),   z = A v,   out = Σ_h W_O z
 
-With no baseline A is held fixed, only `v` is a port, and a head is the paper's A ⊗ W_OV. With one, write L for the
-logarithmic mean of the two patterns and a bar for the mean of the two runs:
-
-    v:    Δz = Ā Δv
-    q, k: Δz = ΔA v̄ = u v̄ − (Σ u) ṽ,   u = L ⊙ Δs,   ṽ = Σ L v̄ / Σ L,   Δs = Δq·k̄ or q̄·Δk
+With no baseline A is held fixed, only `v` is a port, and a head is the paper's A ⊗ W_OV. With one, all three are ports,
+and patterns.py has the maps from Δq, Δk and Δv to Δz.
 """
 
 from collections.abc import Callable, Collection
 from copy import copy
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,21 +17,17 @@ from torch import Tensor
 from pathalg.layers import network
 from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, Sources, Transposable, where_nonzero, writing
 from pathalg.layers.norm import NormMap, normalise
+from pathalg.layers.patterns import ALL, BAND, MAX_SCORES, Mixing, Scores, joined
 from pathalg.layers.products import affine, times
 from pathalg.layers.projection import Projection, ProjectionMap, times_each
-from pathalg.layers.secants import cap_secant, logarithmic_mean, soft_cap
 from pathalg.layers.slots import Slots
 from pathalg.model.nodes import Node
 from pathalg.model.rules import Rule
 from pathalg.model.shape import LayerShape
 
-ALL = slice(None)
-MAX_SCORES = 2**23  # held at once
-
 
 class Attention(Layer):
-    """A pass has the tensors `pattern` [run, batch, head, query, key], and `q`, `k`, `v` and `z`
-    [run, batch, pos, head, d_head]. Its others are for the linear map."""
+    """A pass has the tensors `q`, `k`, `v` and `z` [run, batch, pos, head, d_head], and others for the maps."""
 
     def __init__(self, shape: LayerShape, weights: network.Attention[Tensor]) -> None:
         super().__init__(shape)
@@ -58,9 +49,12 @@ class Attention(Layer):
             tensors[f"raw {port}"] = projection.raw(normed)
             tensors[f"unplaced {port}"] = slots.unpack(projection.finish(tensors[f"raw {port}"]))
             tensors[port] = self.place(tensors[f"unplaced {port}"], port, slots, ALL, 0)
-        tensors |= self.attend(tensors["q"], tensors["k"], tensors["v"], slots.score_offsets(self.weights.window))
-        tensors["branch"] = affine(self.weights.o, slots.pack(tensors["z"]).flatten(-2))
-        return Cache(self, x, normalise(self.weights.out_norm, tensors["branch"]), tensors)
+        scores = self._scores(tensors["q"], tensors["k"], slots.score_offsets(self.weights.window))
+        z = scores.from_query(slots.start).attend(tensors["v"]).transpose(0, 1).flatten(1, 2)
+        if slots.start:  # before that slot both runs are the same
+            z = torch.cat([scores.of_first(slots.start).attend(tensors["v"][:1, :, : slots.start])[0], z], 1)
+        tensors["z"], tensors["branch"] = slots.unpack(z), affine(self.weights.o, z.flatten(-2))
+        return Cache(self, x, normalise(self.weights.out_norm, tensors["branch"]), tensors, scores=scores)
 
     def output(self, x: Tensor, slots: Slots) -> Tensor:
         """Without forming the pattern, which in a long prompt costs more than all the weights."""
@@ -82,18 +76,6 @@ class Attention(Layer):
         projection = self.projections[port]
         return projection.by_head(projection.for_norm(times(embedded, projection.linear.weight)))
 
-    def comparable(self, k: Tensor) -> Tensor:
-        """Softmax ignores what all keys share, so that is taken out unless a cap must see it. In Pythia it puts the
-        scores near 1e5, where float32 rounds them by 0.01."""
-        return k if self.weights.cap is not None else k - k[..., -1:, :, :]
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> dict[str, Tensor]:
-        scores = torch.einsum("...qhd,...khd->...hqk", q * self.weights.scale, self.comparable(k))
-        log_pattern = (soft_cap(scores, self.weights.cap) + offsets).log_softmax(-1)
-        A = log_pattern.exp()
-        z = torch.einsum("...hqk,...khd->...qhd", A, v)
-        return {"scores": scores, "log pattern": log_pattern, "pattern": A, "z": z}
-
     def read(self, x: Tensor, port: str, slots: Slots) -> Tensor:
         projection = self.projections[port]
         read = projection.finish(projection.raw(self._normed(x, slots)))
@@ -113,14 +95,8 @@ class Attention(Layer):
             q, k = (
                 self.place(inputs[port][..., : self.weights.d_head], port, slots, run, slots.start) for port in "qk"
             )
-            offsets = slots.score_offsets(self.weights.window)[run, ..., slots.start :, :]
-            k, v = after_shared("k", k), after_shared("v", inputs["v"])
-            if self.weights.cap is not None:
-                return self.attend(q, k, v, offsets)["z"]
-            by_head = (x.transpose(2, 3).flatten(0, 1) for x in (q, self.comparable(k), v))
-            mask = offsets.expand(len(q), -1, -1, -1, -1).flatten(0, 1)
-            z = F.scaled_dot_product_attention(*by_head, mask, scale=self.weights.scale)
-            return z.unflatten(0, q.shape[:2]).transpose(2, 3)
+            offsets = slots.score_offsets(self.weights.window)[run, None, ..., slots.start :, :]
+            return self._scores(q, after_shared("k", k), offsets).attend(after_shared("v", inputs["v"]))
 
         if not slots.unequal:
             return with_positions_of(0)
@@ -139,7 +115,8 @@ class Attention(Layer):
 
     def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
         x, bias = slots.tail(cache.x), self.shape.bias
-        block = AttentionMap(self, x, cache.tensors, slots, rule)
+        assert cache.scores is not None
+        block = AttentionMap(self, x, cache.tensors, cache.scores, slots, rule)
         constants = [Sources(bias, block.constant())] if bias in sources else []
         shared = {port: cache.tensors[port][0, :, : slots.start].clone() for port in "kv"}
         z = cache.tensors["z"][:, :, slots.start :].contiguous()
@@ -150,30 +127,25 @@ class Attention(Layer):
         q, k = (self.projections[port].finish(self.projections[port].raw(normed)) for port in "qk")
         q, k = self.place(q, "q", slots, ALL, slots.start), self.place(k, "k", slots, ALL, slots.start)
         k = torch.cat([part.shared["k"].expand(len(k), -1, -1, -1, -1), k], 2)
-        scores = torch.einsum("rbhd,rbkhd->rbhk", q[:, :, position] * self.weights.scale, self.comparable(k))
-        offsets = slots.score_offsets(self.weights.window)[..., slots.start + position, :]
-        return (soft_cap(scores, self.weights.cap) + offsets).softmax(-1)
+        offsets = slots.score_offsets(self.weights.window)[..., slots.start :, :]
+        seen = self._scores(q, k, offsets).pattern(slice(position, position + 1))[..., 0, :]
+        return F.pad(seen, (0, slots.width - position - 1))
+
+    def _scores(self, q: Tensor, k: Tensor, offsets: Tensor) -> Scores:
+        return Scores(q, k, offsets, self.weights.scale, self.weights.cap)
 
     def _normed(self, x: Tensor, slots: Slots) -> Tensor:
         return normalise(self.weights.norm, x[..., :-1] if slots.flagged else x)
 
 
-class _ScoreTerms(NamedTuple):
-    """What the map of a query or key port needs, for some heads."""
-
-    L: Tensor  # [batch, head, 1, query, key]
-    other_side: Tensor  # k̄ for the query port, and q̄ for the key port
-    v: Tensor  # v̄
-    v_tilde: Tensor
-
-
 class AttentionMap(LinearLayer):
-    """The formulas at the top of this file. `q`, `k`, `v` and `A` are means over the runs. `L` also takes in the scale
-    of the scores and the slope of any cap on them, so that u = L ⊙ (Δq·k̄)."""
+    """The maps of the norms, the projections and the rotation, around those of `Mixing`."""
 
     counts_towards_order = True
 
-    def __init__(self, real: Attention, x: Tensor, cache: dict[str, Tensor], slots: Slots, rule: Rule) -> None:
+    def __init__(
+        self, real: Attention, x: Tensor, cache: dict[str, Tensor], scores: Scores, slots: Slots, rule: Rule
+    ) -> None:
         weights, start = real.weights, slots.start
         self.real, self.slots, self.members, self.ports = real, slots, real.members, real.shape.ports_under(rule)
         self.norm = NormMap.at(weights.norm, x, rule)
@@ -191,17 +163,8 @@ class AttentionMap(LinearLayer):
             )
             for port, projection in real.projections.items()
         }
-        # Queries are those of the tail, and keys and values are from the first slot on.
-        self.q, self.k, self.v = cache["q"][:, :, start:].mean(0), cache["k"].mean(0), cache["v"].mean(0)
-        self.A = cache["pattern"][..., start:, start:].mean(0)  # [batch, head, query, key]
-        if rule.uses_baseline:
-            L = logarithmic_mean(cache["log pattern"][..., start:, :])
-            total = L.sum(-1, keepdim=True).clamp(min=torch.finfo(L.dtype).tiny)
-            self.k = real.comparable(self.k)
-            self.v_tilde = torch.einsum("bhqk,bkhd->bqhd", L / total, self.v)
-            self.L = L * (cap_secant(cache["scores"][..., start:, :], weights.cap) * weights.scale)
-            if slots.flagged:
-                self.z_per_flag = -self._change_from_positions(cache, L)  # the flag's own change is −1
+        moved = self._moved(cache) if slots.flagged and rule.uses_baseline else None
+        self.mixing = Mixing(scores.from_query(start), cache["v"].mean(0), moved)
 
     def project(self, x: Tensor, port: str) -> Tensor:
         projected = self.projections[port](x[..., :-1] if self.slots.flagged else x)
@@ -211,20 +174,11 @@ class AttentionMap(LinearLayer):
         return port != "q"
 
     def mix(self, projected: Tensor, port: str, heads: Tensor | slice = ALL) -> Tensor:
-        if port == "v":
-            return torch.einsum("bhqk,nbkhd->nbqhd", self.A[:, heads], projected)
-        L, other_side, v, v_tilde = self._through_scores(port, heads)
-        scores = "nbqhd,bkhd->bhnqk" if port == "q" else "nbkhd,bqhd->bhnqk"
-        parts = []
-        for part in projected[..., : v.shape[-1]].split(max(1, MAX_SCORES // L.numel())):
-            u = torch.einsum(scores, part, other_side) * L
-            sum_u = u.sum(-1).permute(2, 0, 3, 1)[..., None]  # [n, batch, query, head, 1]
-            parts.append(torch.einsum("bhnqk,bkhd->nbqhd", u, v) - sum_u * v_tilde)
-        z = _joined(parts, 0)
-        return z.addcmul_(projected[..., -1:], self.z_per_flag[:, :, heads]) if self._reads_flag(port) else z
+        z = self.mixing.forward(projected[..., : self.real.weights.d_head], port, heads)
+        return z.addcmul_(projected[..., -1:], self.mixing.z_per_flag[:, :, heads]) if self._reads_flag(port) else z
 
     def step_back(self, gz: Tensor, port: str) -> Tensor:
-        g = self.projections[port].back(self._mix_back(gz, port, ALL))
+        g = self.projections[port].back(self.mixing.back(gz, port))
         return self._flag_back(g, gz, port, ALL, lambda by_head: by_head.sum(-1))
 
     def write(self, z: Tensor) -> Tensor:
@@ -236,7 +190,7 @@ class AttentionMap(LinearLayer):
         return gz.unflatten(-1, (len(self.members), -1))
 
     def write_metric(self) -> Tensor:
-        W_O = self.real.W_O.to(self.v)
+        W_O = self.real.W_O.to(self.mixing.v)
         return W_O.mT @ W_O
 
     def step_each(self, x: Tensor, port: str, units: Tensor) -> Tensor:
@@ -244,12 +198,12 @@ class AttentionMap(LinearLayer):
         if self._reads_flag(port):
             projected = _with_flag(projected, x[..., -1:].movedim(0, 2))
         parts = [self.mix(part, port, heads) for part, heads in self._in_chunks(projected, units)]
-        return _joined(parts, 3)[0].movedim(2, 0)
+        return joined(parts, 3)[0].movedim(2, 0)
 
     def step_back_each(self, gz: Tensor, port: str, units: Tensor) -> Tensor:
         gz = gz.movedim(0, 2)[None]  # each vector stands where a head would
-        parts = [self._mix_back(part, port, heads) for part, heads in self._in_chunks(gz, units)]
-        g = self.projections[port].back_each(_joined(parts, 3), units)
+        parts = [self.mixing.back(part, port, heads) for part, heads in self._in_chunks(gz, units)]
+        g = self.projections[port].back_each(joined(parts, 3), units)
         return self._flag_back(g, gz, port, units, lambda by_head: by_head[0].movedim(2, 0))
 
     def write_each(self, z: Tensor, units: Tensor) -> Tensor:
@@ -257,16 +211,11 @@ class AttentionMap(LinearLayer):
 
     def from_position(self, first: int) -> "AttentionMap":
         later = copy(self)
-        later.slots = replace(self.slots, start=self.slots.start + first)
+        later.mixing = self.mixing.from_position(first)
         later.norm, later.out_norm = self.norm.from_position(first), self.out_norm.from_position(first)
         later.read = _keeping_flag(later.norm) if self.slots.flagged else later.norm
-        later.out = writing(later.out_norm, later.slots)
+        later.out = writing(later.out_norm, self.slots)
         later.projections = {port: projection.from_position(first) for port, projection in self.projections.items()}
-        later.q, later.A = self.q[:, first:], self.A[..., first:, first:]
-        if "q" in self.ports:
-            later.L, later.v_tilde = self.L[..., first:, :], self.v_tilde[:, first:]
-        if self.slots.flagged:
-            later.z_per_flag = self.z_per_flag[:, first:]
         return later
 
     def constant(self) -> Tensor:
@@ -275,58 +224,27 @@ class AttentionMap(LinearLayer):
 
     def port_constant(self, port: str) -> Tensor:
         """[batch, pos, head, d_head]: what the biases alone put into a port."""
-        zero = self.q.new_zeros(*self.q.shape[:2], self.real.W_O.shape[1])
+        zero = self.mixing.v.new_zeros(len(self.mixing.v), self.slots.width, self.real.W_O.shape[1])
         return self.projections[port].constant(self.norm.affine(zero))
-
-    def _mix_back(self, gz: Tensor, port: str, heads: Tensor | slice) -> Tensor:
-        if port == "v":
-            return torch.einsum("bhqk,nbqhd->nbkhd", self.A[:, heads], gz)
-        L, other_side, v, v_tilde = self._through_scores(port, heads)
-        scores_back = "bhnqk,bkhd->nbqhd" if port == "q" else "bhnqk,bqhd->nbkhd"
-        parts = []
-        for part in gz.split(max(1, MAX_SCORES // L.numel())):
-            level = torch.linalg.vecdot(part, v_tilde).permute(1, 3, 0, 2)[..., None]  # [batch, head, n, query, 1]
-            g_scores = torch.einsum("nbqhd,bkhd->bhnqk", part, v).sub_(level).mul_(L)
-            parts.append(torch.einsum(scores_back, g_scores, other_side))
-        return _joined(parts, 0)
-
-    def _through_scores(self, port: str, heads: Tensor | slice) -> _ScoreTerms:
-        """A query meets every key, but only the tail's keys change."""
-        keys = ALL if port == "q" else slice(self.slots.start, None)
-        other_side = self.k if port == "q" else self.q
-        L = self.L[..., keys][:, heads, None]
-        return _ScoreTerms(L, other_side[:, :, heads], self.v[:, keys][:, :, heads], self.v_tilde[:, :, heads])
 
     def _in_chunks(self, x: Tensor, heads: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each vector takes a copy of its head's pattern and values, so only so many go at once."""
-        batch, keys, _, d_head = self.v.shape
-        size = max(1, MAX_SCORES // 4 // (batch * keys * (self.slots.width + d_head)))
+        batch, keys, _, d_head = self.mixing.v.shape
+        size = max(1, MAX_SCORES // (batch * keys * (min(BAND, self.slots.width) + d_head)))
         return list(zip(x.split(size, 3), heads.split(size), strict=True))
 
     # What follows is for unequal pairs alone.
 
-    def _change_from_positions(self, cache: dict[str, Tensor], L: Tensor) -> Tensor:
-        """The part of Δz [batch, pos, head, d_head] that does not come through the stream.
-
-        Scores change by the offsets of repeated tokens, and by ΔR x̄, the other half of Δ(Rx) = R̄ Δx + ΔR x̄.
-        A key that the window shows in only one run adds ΔA (v̄ − ṽ) of its own.
-        """
-        real, slots, start = self.real, self.slots, self.slots.start
-        moved = {}
+    def _moved(self, cache: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The parts of Δq in the tail, and of Δk at all slots, that are due to the runs' different position ids."""
+        real, slots, moved = self.real, self.slots, {}
         for port in "qk":
-            moved[port] = torch.zeros_like(self.k)
+            moved[port] = torch.zeros_like(cache[port][0])
             if real.weights.rotary is not None:
                 moved[port] = slots.rotary(real.weights.rotary).change()(cache[f"unplaced {port}"].mean(0))
             if slots.shortformer is not None:
                 moved[port] = real.project_positions(slots.shortformer[0] - slots.shortformer[-1], port)
-        d_scores = torch.einsum("bqhd,bkhd->bhqk", moved["q"][:, start:], self.k)
-        d_scores += torch.einsum("bqhd,bkhd->bhqk", self.q, moved["k"])
-        offsets, A = slots.score_offsets(real.weights.window)[..., start:, :], cache["pattern"][..., start:, :]
-        seen_in_both = offsets.isfinite().all(0)
-        by_scores = self.L * d_scores + L * (offsets[0] - offsets[-1])  # offsets come after the scale and the cap
-        u = torch.where(seen_in_both, by_scores, A[0] - A[1])
-        sum_u = u.sum(-1).transpose(1, 2)[..., None]  # [batch, query, head, 1]
-        return torch.einsum("bhqk,bkhd->bqhd", u, self.v) - sum_u * self.v_tilde
+        return moved["q"][:, slots.start :], moved["k"]
 
     def _reads_flag(self, port: str) -> bool:
         return self.slots.flagged and port == "k"
@@ -337,7 +255,7 @@ class AttentionMap(LinearLayer):
         """g with its coordinate for the flag. `gather` turns [n, batch, pos, head] into g's [n, batch, pos]."""
         if not self._reads_flag(port):
             return F.pad(g, (0, 1)) if self.slots.flagged else g
-        return torch.cat([g, gather(torch.linalg.vecdot(gz, self.z_per_flag[:, :, heads]))[..., None]], -1)
+        return torch.cat([g, gather(torch.linalg.vecdot(gz, self.mixing.z_per_flag[:, :, heads]))[..., None]], -1)
 
 
 def _keeping_flag(norm: NormMap) -> Transposable:
@@ -349,7 +267,3 @@ def _keeping_flag(norm: NormMap) -> Transposable:
 
 def _with_flag(x: Tensor, flag: Tensor) -> Tensor:
     return torch.cat([x, flag.expand(*x.shape[:-1], 1)], -1)
-
-
-def _joined(parts: list[Tensor], dimension: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)

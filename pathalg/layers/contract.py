@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathalg.layers.members import Listed, Members
+from pathalg.layers.patterns import ALL, Scores
 from pathalg.layers.slots import Slots
 from pathalg.model.graph import Split
 from pathalg.model.nodes import Node
@@ -204,8 +205,15 @@ class Cache:
     layer: Layer
     x: Tensor
     out: Tensor
-    tensors: dict[str, Tensor]  # by the field's names, such as "pattern"; each component lists its own
+    tensors: dict[str, Tensor]  # by the field's names, such as "z"; each component lists its own
     record: Any = None  # anything else that the component keeps for its linear map
+    scores: Scores | None = None  # of heads whose patterns are worked out only on request
+
+    def pattern(self, heads: slice = ALL) -> Tensor | None:
+        """[run, batch, head, query, key], if the component has heads with patterns."""
+        if self.scores is not None:
+            return self.scores.pattern(slice(0, self.scores.q.shape[2]), heads)
+        return self.tensors["pattern"][:, :, heads] if "pattern" in self.tensors else None
 
 
 class Component(ABC):

@@ -1,0 +1,37 @@
+"""Attention is worked out a band of queries at a time. Bands of three make a short prompt take a long one's course."""
+
+import pytest
+import tiny
+
+import pathalg as pa
+
+PAIRS = {
+    "equal": ([5, 9, 3, 7, 1, 4, 8, 2], [5, 9, 6, 7, 1, 3, 8, 2]),
+    "unequal": ([5, 9, 3, 7, 1, 4, 8, 2], [5, 6, 7, 1, 4, 8, 2]),
+}
+
+
+@pytest.fixture
+def narrow_bands(monkeypatch):
+    def narrow():
+        for name, size in {"BAND": 3, "FUSED_BAND": 2, "MAX_SCORES": 100}.items():
+            monkeypatch.setattr(f"pathalg.layers.patterns.{name}", size)
+
+    return narrow
+
+
+def figures(run):
+    ranking, nodes = pa.rank(run, top=10, positions=True), pa.nodes(run, positions=True).nodes
+    found = {str(row.path): row.value for row in ranking} | {f"through {n['node']}": n["value"] for n in nodes}
+    if run.rule == "contrast":
+        found |= {route["pattern"]: route["value"] for route in pa.explain(run).to_dict()["routes"]}
+    return found | {"output": run.output, "patch": pa.patch(run, "... 0.0 ...").effect}
+
+
+@pytest.mark.parametrize(("pair", "rule"), [("equal", "frozen"), ("equal", "contrast"), ("unequal", "contrast")])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2/narrow"])
+def test_no_figure_depends_on_the_bands(name, pair, rule, narrow_bands):
+    prompt, baseline = PAIRS[pair]
+    whole = figures(pa.trace(tiny.model(name), prompt, 3, 4, baseline, rule=rule))
+    narrow_bands()
+    assert figures(pa.trace(tiny.model(name), prompt, 3, 4, baseline, rule=rule)) == pytest.approx(whole, abs=1e-10)
