@@ -70,6 +70,15 @@ def test_every_spelling_of_a_list_means_the_same_paths(tmp_path):
     assert "found on 5 of these 5 rows" in str(pa.verify(traced(), explanation, random=0))
 
 
+def test_a_member_with_a_port_is_crossed_only_by_it():
+    run = traced()
+    found = pa.verify(run, "0.1,1.0:v", random=0)
+    assert found.faithfulness.value == pytest.approx(restored(run, "avoiding 0.0,1.1,1.0:q,1.0:k"))
+    assert "1.0:v may be crossed only by that port" in found.meaning
+    (whole,) = (one for one in found.missed if one.name == "all of 1.0")
+    assert found.faithfulness.value + whole.value == pytest.approx(kept_by("gpt2", ["0.1", "1.0"]), abs=1e-4)
+
+
 def test_intervals_are_those_of_a_bootstrap_over_rows():
     words = [("green", "ship"), ("old", "house"), ("great", "king"), ("little", "book"), ("good", "horse")]
     rows = [(f"She saw the {{}} {noun}. It was a {first}", first, f" {noun}") for first, noun in words] * 2
@@ -145,6 +154,7 @@ def test_neurons_and_features_limit_only_their_own_layer(tmp_path):
     ("claim", "says"),
     [
         ([], "is empty"),
+        (" ", "is empty"),
         ("1.0 0.1", "joined by commas"),
         ([0.1], "as text"),
         ("7.0", "no head"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from random import Random
@@ -15,7 +15,7 @@ from pathalg.engine.transitions import Binding
 from pathalg.errors import PathalgError, brief
 from pathalg.model.graph import Graph
 from pathalg.model.kinds import Kind
-from pathalg.model.nodes import REST, Node, node_of
+from pathalg.model.nodes import REST, Item, Node, node_of
 from pathalg.paths.notation import parse
 from pathalg.paths.selection import PathSet
 
@@ -56,7 +56,10 @@ class Components(Claim):
         self.meaning = f"The claim is {listed}. It is taken to mean the paths that use no other {others}."
         if free:
             self.meaning += f" They may cross any {'other ' * bool(parts)}{_listed(list(free), 'or')}."
-        self.random_words = "as many from each layer, drawn at random"
+        if any(member.suffix for member in self.members):
+            example = next(member for member in self.members if member.suffix)
+            self.meaning += f" A member such as {example} may be crossed only by that port, or at that position."
+        self.random_words = "drawn from the same layers, with as many from each"
 
     def without_each(self) -> dict[str, PathSet]:
         return {
@@ -77,16 +80,17 @@ class Components(Claim):
 
     def largest_missed(self, count: int) -> list[Candidate]:
         rest = self.run.select(None) - self.paths
-        whole = {member.node.whole for member in self.members if not member.node.is_part and not member.suffix}
-        listed = [member.node for member in self.members if member.node.is_part and not member.suffix]
-        outside = [
-            (node, value)
-            for node, value in _through_each(self.run, rest).items()
-            if (node.whole in self.split or (node.whole.kind in self.kinds and node.whole not in whole))
-            and not any(_holds(some, node) for some in listed)
-        ]
+        names = [replace(name, positions=None) for name in parse(_word(self.members)).names()]
+
+        def left_out(item: Item) -> bool:
+            limited = node_of(item).whole in self.split or node_of(item).whole.kind in self.kinds
+            return limited and not any(name.matches(item, True) for name in names)
+
+        outside = list(_through_each(self.run, rest, left_out).items())
+        in_part = {member.node for member in self.members}  # which the claim has by other ports
         return [
-            Candidate(str(node), value, self._keeping([*self.members, Member(node)])) for node, value in outside[:count]
+            Candidate(f"{'all of ' * (node in in_part)}{node}", value, self._keeping([*self.members, Member(node)]))
+            for node, value in outside[:count]
         ]
 
     def _keeping(self, members: Sequence[Member]) -> PathSet:
@@ -105,14 +109,15 @@ class Components(Claim):
         )
 
 
-def _through_each(run: Run, paths: PathSet) -> dict[Node, float]:
-    """The sum of a set's paths through each node, over all its ports, with the largest first."""
+def _through_each(run: Run, paths: PathSet, wanted: Callable[[Item], bool]) -> dict[Node, float]:
+    """The sum of a set's paths through each node, over its wanted ports, with the largest first."""
     if not carries_anything(run, paths):
         return {}
     sums, _ = node_sums(run, Binding(paths, run.executor.templates), run.resolution(False, run.select(None)))
     values, by_node = NodeValues(sums.without_embeddings(), len(run.rows)), defaultdict[Node, float](float)
-    for i in range(len(values)):
-        by_node[node_of(values[i].item)] += values[i].value
+    for one in (values[i] for i in range(len(values))):
+        if wanted(one.item):
+            by_node[node_of(one.item)] += one.value
     return {node: value for node, value in sorted(by_node.items(), key=lambda pair: -abs(pair[1])) if value}
 
 
@@ -140,10 +145,6 @@ def _members(run: Run, word: str) -> list[Member]:
 
 def _word(members: Iterable[Member]) -> str:
     return ",".join(map(str, members))
-
-
-def _holds(some: Node, part: Node) -> bool:
-    return some.holder == part.holder and some.index <= part.index < some.index + some.count
 
 
 def _size_of_layer(graph: Graph, node: Node) -> int:

@@ -166,7 +166,7 @@ class Verification(RunResult):
             distance = abs(1 - self.faithfulness.value)
             beaten = sum(abs(1 - one.faithfulness) > distance for one in self.random_sets)
             lines.append(
-                f"A random set is {self.random_words}. The claim's faithfulness is closer to 100% than that of "
+                f"Random sets are {self.random_words}. The claim's faithfulness is closer to 100% than that of "
                 f"{beaten} of the {len(self.random_sets)}."
             )
         elif self.random_words is None:

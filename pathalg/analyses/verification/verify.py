@@ -161,6 +161,8 @@ def _opened(claim: object) -> object:
 def _interpreted(run: Run, claim: object) -> Claim:
     if isinstance(claim, Explanation):
         claim = {group.name: group.pattern for group in claim.groups}
+    if isinstance(claim, str):
+        claim = claim.strip()
     if isinstance(claim, Iterator | set | frozenset):
         claim = sorted(claim, key=str)
     if claim is None or (isinstance(claim, str | Mapping | list | tuple) and not claim):
