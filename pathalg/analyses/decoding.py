@@ -21,10 +21,11 @@ from pathalg.engine.transitions import Transitions
 from pathalg.isolation import plain_torch
 from pathalg.layers.norm import centred, normalise
 from pathalg.layers.products import affine
+from pathalg.layers.transformer import logits as logits_of
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row
 from pathalg.model.graph import Graph
-from pathalg.model.nodes import OUTPUT_BIAS, PAST_THE_STREAM, Path, Step, placed_items, word
+from pathalg.model.nodes import OUTPUT_BIAS, OUTPUT_CHANGE, PAST_THE_STREAM, Path, Step, placed_items, word
 from pathalg.paths.notation import Where
 from pathalg.paths.positions import Template, held
 from pathalg.paths.selection import Paths, PathSet
@@ -142,9 +143,12 @@ def decode(run: Run, paths: Paths | None = None, top: int = 10) -> Decoded:
         read = partial(as_logits, batch.network, batch.graph.rule, batch.last[:, at[0], at[1]])
         logits = read(sweep_forward(transitions, Vectors())[:, at[0], at[1]])[0]
         for sources, accepted in transitions.tables[-1].sources:
+            chosen_here = accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
             if sources.members[0] == OUTPUT_BIAS:  # `chance` belongs to the measure, and is in no logit
-                bias = _output_bias(batch) * cap_slope(batch.network, batch.last[:, at[0], at[1]])
-                logits += bias * accepted.any(0).expand(*batch.stream_shape[:2], 1)[at]
+                logits += _output_bias(batch) * cap_slope(batch.network, batch.last[:, at[0], at[1]]) * chosen_here
+            elif sources.members[0] == OUTPUT_CHANGE:
+                ours, theirs = (logits_of(batch.network, x[1][at]) for x in (batch.end, batch.last))
+                logits += (ours - theirs) * chosen_here
         if path is None:
             return logits.sum(0)[None]
         carried, where = _along(batch, chosen.graph, path, places)

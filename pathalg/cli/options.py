@@ -17,6 +17,7 @@ from pathalg.analyses.saved import result_class
 from pathalg.cli import ranks
 from pathalg.errors import PathalgError, brief
 from pathalg.memory import DEFAULT_BUDGET
+from pathalg.model.changes import possible_changes
 from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
@@ -189,6 +190,16 @@ class QuestionOptions(PromptOptions):
     baseline_embedding: Annotated[
         str | None, option("mean", "Make the baseline by putting the mean embedding in place of every token.")
     ] = None
+    baseline_model: Annotated[
+        str | None, option("NAME", "Run the baseline, or the same prompt, in this model of the same shape.")
+    ] = None
+    baseline_revision: Annotated[
+        str | None, option("REV", "Run it in this hub branch, tag or commit of that model, or of MODEL.")
+    ] = None
+    baseline_without: Annotated[
+        list[str] | None, option("NODES", "Run it with these heads or MLPs taken out, as in 9.6,9.9.")
+    ] = None
+    ablation: Annotated[str | None, option("HOW", "What those write: zero, or their mean. Default: zero.")] = None
     position: Annotated[int | None, option("N", "The position whose prediction is explained. Default: the last.")] = (
         None
     )
@@ -204,8 +215,12 @@ class QuestionOptions(PromptOptions):
     memory: Memory = DEFAULT_BUDGET
 
     @property
+    def changes_model(self) -> bool:
+        return any(x is not None for x in (self.baseline_model, self.baseline_revision, self.baseline_without or None))
+
+    @property
     def may_have_baseline(self) -> bool:
-        return any(
+        return self.changes_model or any(
             x is not None
             for x in (self.baseline or None, self.baseline_ids, self.baseline_embedding, self.mask, self.cue, self.data)
         )
@@ -214,11 +229,13 @@ class QuestionOptions(PromptOptions):
         """The pattern is checked first, since that needs no weights."""
         if pattern is not None and not self.data:
             rule = rule_named(self.rule) if self.rule else CONTRAST if self.may_have_baseline else FROZEN
-            select(lower(model.shape, rule, ANY_QUESTION), pattern)
+            changes = possible_changes(model.shape) if self.changes_model else frozenset()
+            select(lower(model.shape, rule, ANY_QUESTION | changes), pattern)
         given = self.keywords()
         given["baseline"] = (self.baseline[0] if len(self.baseline) == 1 else self.baseline) if self.baseline else None
         for name in ("target", "versus", "target_id", "versus_id"):
             given[name] = dict.fromkeys(given[name]).keys() if given[name] else None  # a set that keeps its order
+        given["baseline_without"] = self.baseline_without or None
         del given["column"], given["chat_option"]
         return pa.trace(
             model, **given, columns=self.columns(), chat_options=self.chat_options(), distributed=ranks.join()

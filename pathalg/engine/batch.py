@@ -10,14 +10,17 @@ from torch import Tensor
 
 from pathalg.engine.measures import Measure
 from pathalg.engine.readout import Readout
+from pathalg.layers.ablation import baseline_weights
+from pathalg.layers.changes import Change, Divergence, LayerChange
 from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, LinearMap, Sources, padded_to
 from pathalg.layers.dictionary import split_mlp, split_stream
-from pathalg.layers.transformer import embed, forward
+from pathalg.layers.network import Network
+from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.model.examples import Example, Row
 from pathalg.model.graph import Graph, Split
 from pathalg.model.kinds import MLP
-from pathalg.model.nodes import POS, TOK, Node, Position
+from pathalg.model.nodes import OUTPUT_CHANGE, POS, TOK, Node, Position
 from pathalg.paths.positions import Resolution, Template, label_order, template
 
 T = TypeVar("T")
@@ -27,6 +30,7 @@ T = TypeVar("T")
 class StageMaps:
     sources: list[Sources]
     parts: list[Linearised]
+    changes: Sequence[Change] = ()  # as a patch applies them
 
     @property
     def blocks(self) -> list[LinearLayer]:
@@ -47,7 +51,7 @@ class Labels:
 
 
 class PastTheStream(Sources):
-    """`bU` or `chance`, which has its value whatever reads it."""
+    """`bU`, `chance` or `dU`, which has its value whatever reads it."""
 
     def read(self, g: Tensor) -> Tensor:
         return self.vector.expand(len(g), -1, -1, -1)
@@ -83,7 +87,12 @@ class Batch:
         self.active = (reached & slots.present[:, slots.start :])[..., None].to(self.tok)
 
         self._layers: list[list[Linearised]] = []
-        self.last = slots.tail(forward(self.network, embedded, self._linearise))  # [run, batch, pos, d_model]
+        self._changes: list[list[Change]] = [[] for _ in graph.stages]
+        if graph.changes:
+            theirs = baseline_weights(weights, [example.baseline_length for example in examples])
+            self.last = self._of_two_models(embedded, theirs.network, embed(theirs, runs, before, 0, graph.unequal))
+        else:
+            self.last = slots.tail(forward(self.network, embedded, self._linearise))  # [run, batch, pos, d_model]
         self._stages: dict[Split, list[StageMaps]] = {}
         self.prefixes: dict[Split, dict[tuple[LinearLayer, str], Tensor]] = {}  # kept by engine/nodes.py
         self._dictionaries: dict[int, Linearised] = {}
@@ -95,6 +104,11 @@ class Batch:
     @property
     def stream_shape(self) -> tuple[int, int, int]:
         return len(self.examples), self.width, self.network.width + self.slots.flagged
+
+    @property
+    def end(self) -> Tensor:
+        """`last`, without the channels that a change in the output adds to it."""
+        return self.last[..., : self.network.width]
 
     @cached_property
     def templates(self) -> list[Template]:
@@ -129,17 +143,20 @@ class Batch:
     def stages(self, graph: Graph) -> list[StageMaps]:
         """The maps of each stage of this batch's graph, or of the same with some layers split."""
         if graph.split not in self._stages:
-            stages, layers = [StageMaps(self._embeddings(), [])], list(self._layers)
+            layers, (changes, *later) = list(self._layers), self._changes
+            stages = [StageMaps([*self._embeddings(), *changes], [], changes)]
             for stage in graph.stages[1:-1]:
                 if stage.site is None:
-                    parts = [self._split(part, graph.split) for part in layers.pop(0)]
+                    parts, changes = [self._split(part, graph.split) for part in layers.pop(0)], later.pop(0)
                 else:
-                    parts = [self._on_stream(stage.site.layer, layers[0][0].x if layers else self.last)]
-                stages.append(StageMaps([source for part in parts for source in part.sources], parts))
+                    parts, changes = [self._on_stream(stage.site.layer, layers[0][0].x if layers else self.end)], []
+                stages.append(
+                    StageMaps([*(source for part in parts for source in part.sources), *changes], parts, changes)
+                )
             last: list[Sources] = [
                 PastTheStream(s, self._output_maps[1][s][..., None]) for s in graph.stages[-1].sources
             ]
-            self._stages[graph.split] = [*stages, StageMaps(last, [])]
+            self._stages[graph.split] = [*stages, StageMaps(last, [], self._changes[-1])]
         return self._stages[graph.split]
 
     def carried(self, graph: Graph, x: Tensor, after: int, to: int | None = None) -> Tensor:
@@ -157,7 +174,7 @@ class Batch:
 
     def with_flag(self, streams: Tensor) -> Tensor:
         """Both runs' streams [run, batch, pos, d_model], with the position flag if this run has one."""
-        if streams.shape[-1] == self.stream_shape[-1]:
+        if streams.shape[-1] >= self.stream_shape[-1]:
             return streams
         flag = streams.new_tensor([0, 1]).view(2, 1, 1, 1).expand(*streams.shape[:-1], 1)
         return torch.cat([streams, flag], -1)
@@ -186,6 +203,24 @@ class Batch:
         """The forward pass calls this at each stage, so that only what the maps need outlives the stage."""
         sources, rule = self.graph.stages[len(self._layers) + 1].sources, self.graph.rule
         self._layers.append([cache.layer.linearise(cache, self.slots, rule, sources) for cache in caches])
+
+    def _of_two_models(self, embedded: Embedded, theirs: Network[Tensor], their_start: Embedded) -> Tensor:
+        """The last streams, when the baseline's is that of another model."""
+
+        def keep(changes: list[Change]) -> None:
+            self._changes[len(self._layers)] = changes
+            for change in changes:
+                change.vectors = padded_to(change.vectors * self.active, self.stream_shape[-1])
+                if isinstance(change, LayerChange):
+                    change.part = self._layers[-1][change.number]
+
+        course = Divergence(self.network, theirs, self.graph.changes, their_start, keep)
+        x = course.forward(embedded, self._linearise)
+        if OUTPUT_CHANGE not in self.graph.changes:
+            return self.slots.tail(x)
+        output = course.output(x)
+        self._changes[-1], is_baseline = [output], x.new_tensor([0, 1]).view(2, 1, 1, 1)
+        return output.joined(self.with_flag(self.slots.tail(x)), self.slots.tail(output.onward.out), is_baseline)
 
     def _embeddings(self) -> list[Sources]:
         if not self.graph.rule.uses_baseline:

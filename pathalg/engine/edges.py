@@ -200,7 +200,8 @@ class _Written(Vectors):
 
 def _source_outputs(batch: Batch, table: EdgeTable) -> Tensor:
     in_stream = (sources for stage in batch.stages(batch.graph)[:-1] for sources in stage.sources)
-    return table.sent({sources.members[0].whole: sources.vector for sources in in_stream})
+    each = ((sources.members, sources.each(torch.arange(len(sources.members)))) for sources in in_stream)
+    return table.sent({members[i].whole: x for members, vectors in each for i, x in enumerate(vectors)})
 
 
 def _past_the_stream(batch: Batch) -> list[Sources]:

@@ -146,7 +146,8 @@ class Executor:
 
     def _fits(self, size: _Size, vectors: int) -> bool:
         numbers_in_stream = size.examples * size.width * self.weights.network.width
-        if self.weights.network.one_length and size.examples > 1:
+        other = self.weights.baseline or self.weights
+        if (self.weights.network.one_length or other.network.one_length) and size.examples > 1:
             return False
         if self.weights.device.type == "cpu" and numbers_in_stream > CPU_BATCH:
             return False
@@ -162,6 +163,8 @@ class Executor:
         """An estimate of what a batch keeps for one example of `length` slots, `width` of them in the tail."""
         in_layers = sum(m.per_query * width + m.per_key * length + m.per_pair * width * length for m in self._memory)
         numbers = in_layers + 8 * self.weights.network.width * length + self._n_features * width // 2
+        if self.graph.changes:  # each source's vectors, and what a patch keeps of the baseline's model
+            numbers += (len(self.graph.changes) + 4 * len(self.graph.stages)) * self.weights.network.width * width
         return numbers * self.weights.dtype.itemsize
 
     def _bytes_of_work(self, length: int, width: int, vectors: int) -> int:

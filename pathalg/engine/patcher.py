@@ -48,21 +48,52 @@ def patched_streams(transitions: Transitions, runs: Recording) -> Tensor:
             new = below.streams[[below.places[states[i].skip] for i in mixed]]
         else:
             new = below.streams.new_zeros(len(mixed), *below.streams.shape[1:])
+        entering = new.clone() if transitions.maps[n].changes else new
+        steps = transitions.classes.new_tensor([[below.places[j] for j in states[i].steps] for i in mixed])
+        steps = steps.view(len(mixed), len(lattice.stages[n].steps), lattice.n_classes)
         if n == 0:
-            for (_, inside), source in zip(transitions.tables[0].sources, runs.sources, strict=True):
+            for (_, inside), source in zip(transitions.tables[0].sources, runs.sources, strict=False):  # less any dE
                 new += torch.where(inside[mixed], source[INSIDE], source[OUTSIDE])
         elif transitions.maps[n].carry is not None:
             new = after_carry(transitions.maps[n].parts[0], new)
         else:
-            steps = transitions.classes.new_tensor([[below.places[j] for j in states[i].steps] for i in mixed])
-            steps = steps.view(len(mixed), -1, lattice.n_classes)
             for part, z, out in zip(transitions.maps[n].parts, runs.z[n], runs.out[n], strict=True):
                 table = transitions.by_unit(n, steps, part.component)
                 new += _outputs(part, table, transitions.classes, below.streams, z, out)
+        new = _with_changes(transitions, n, mixed, runs, new, entering, steps, below.streams)
         return _Streams(torch.cat([runs.streams[n], new]), places)
 
     streams, places = sweep(lattice, stage, _Streams(runs.streams[0], []), lattice.top)
-    return streams[[places[state.skip] for state in lattice.states[-1]]]
+    last = streams[[places[state.skip] for state in lattice.states[-1]]]
+    return _with_changes(transitions, lattice.top, list(range(len(last))), runs, last, last, last[:0], streams)
+
+
+def _with_changes(
+    transitions: Transitions,
+    n: int,
+    states: list[int],
+    runs: Recording,
+    x: Tensor,
+    entering: Tensor,
+    steps: Tensor,
+    below: Tensor,
+) -> Tensor:
+    """Some states' streams x after stage n. Where the baseline is another model, a source that differs says which
+    model's component runs, as a step says which input it has. `steps` [state, step, class] indexes `below`."""
+    maps = transitions.maps[n]
+
+    def compute(number: int, whole: Linearised) -> Tensor:
+        table = transitions.by_unit(n, steps, maps.parts[number].component)
+        if table.shape[-1] != len(whole.component.members):  # a split layer is swapped on what most of its parts read
+            table = table.mode(-1, keepdim=True).values
+        # The two runs have recorded only the prompt's model, so their streams are given new places.
+        return _computed(whole, table + 2, transitions.classes, torch.cat([below[:2], below]))
+
+    for change in maps.changes:
+        (inside,) = (inside for owner, inside in transitions.tables[n].sources if owner.members == change.members)
+        share = torch.where(inside[states], runs.share[INSIDE], runs.share[OUTSIDE])
+        x = change.applied(x, share, entering, compute) if change.alters(share) else x
+    return x
 
 
 def _all_inside(state: State, has_skip: bool, places_below: list[int]) -> bool:

@@ -1,6 +1,7 @@
 """A measure, read from the last residual stream of a batch, and its linear map."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from pathalg.layers.network import Linear, Network
 from pathalg.layers.norm import NormMap, normalise
 from pathalg.layers.products import affine, times
 from pathalg.layers.secants import cap_secant, soft_cap
+from pathalg.layers.transformer import logits as logits_of
 from pathalg.model.examples import Row
-from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, Node
+from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, OUTPUT_CHANGE, Node
 from pathalg.model.rules import Rule
 
 TOKENS_IN_A_SUM = 1024
@@ -22,7 +24,7 @@ class Readout:
         self, network: Network[Tensor], rows: Sequence[Row], shifts: Sequence[int], measure: Measure, like: Tensor
     ) -> None:
         """Adding `shifts[b]` to a slot of example b gives its place in the batch's tail."""
-        self.network, self.measure = network, measure
+        self.measure = measure
         examples = [(r, example) for r, row in enumerate(rows) for example in row.examples]
         made = [(r, b, p) for b, (r, example) in enumerate(examples) for p in example.predictions]
         predictions = [prediction for *_, prediction in made]
@@ -31,10 +33,10 @@ class Readout:
 
         # Unless the measure needs all logits, W_U is cut down to the tokens that the answers name.
         named = sorted({token for prediction in predictions for token in prediction.tokens})
-        self.W_U, column = network.unembed, {token: token for token in named}
+        self.network, column = network, {token: token for token in named}
         if not measure.needs_vocabulary:
-            bias, column = self.W_U.bias, {token: i for i, token in enumerate(named)}
-            self.W_U = Linear(self.W_U.weight[named], None if bias is None else bias[named])
+            self.network, column = _for_tokens(network, named), {token: i for i, token in enumerate(named)}
+        self.W_U = self.network.unembed
         pairs = row.new_tensor([(i, column[token]) for i, p in enumerate(predictions) for token in p.tokens])
         chosen = torch.zeros(len(predictions), len(self.W_U.weight), dtype=torch.bool, device=like.device)
         chosen[pairs[:, 0], pairs[:, 1]] = True
@@ -42,24 +44,26 @@ class Readout:
         self.answers = Answers(chosen, signs, row, [r.cells for r in rows])
 
     def at_predictions(self, stream: Tensor) -> Tensor:
-        """[n, batch, pos, d_model] -> [n, prediction, d_model]"""
-        return stream[:, self.example, self.slot, : self.network.d_model]
+        """[n, batch, pos, d_model] -> [n, prediction, d_model], with all that the logits are read from."""
+        return stream[:, self.example, self.slot, : None if self.network.other_output else self.network.d_model]
 
-    def logits(self, stream: Tensor, capped: bool = True) -> Tensor:
+    def logits(self, stream: Tensor) -> Tensor:
         """[n, prediction, token]"""
-        scores = affine(self.W_U, normalise(self.network.norm, self.at_predictions(stream)))
-        return soft_cap(scores, self.network.cap if capped else None)
+        return logits_of(self.network, self.at_predictions(stream))
 
     def linear(self, last: Tensor, rule: Rule) -> tuple[Tensor, dict[Node, Tensor]]:
         """For the last stream of each run: the covector that reads it, and each constant's value at each position."""
-        scores = _with_reference(self.logits(last, capped=False))
-        logits = soft_cap(scores, self.network.cap)
-        weights = self.measure.covector(logits, self.answers) * cap_secant(scores, self.network.cap)
+        read = self.at_predictions(last)[..., : self.network.d_model]
+        scores = _with_reference(affine(self.W_U, normalise(self.network.norm, read)))
+        own = soft_cap(scores, self.network.cap)
+        logits = own if self.network.other_output is None else _with_reference(self.logits(last))
+        of_logits = self.measure.covector(logits, self.answers)
+        weights = of_logits * cap_secant(scores, self.network.cap)
         direction = _over_vocabulary(weights, self.W_U.weight)
-        norm = NormMap.at(self.network.norm, self.at_predictions(last), rule)
+        norm = NormMap.at(self.network.norm, read, rule)
         covector = self._placed(norm.back(direction), last)
         if not rule.has_constants:
-            return covector, {}
+            return covector, {OUTPUT_CHANGE: self._placed(torch.linalg.vecdot(of_logits, own[1] - logits[1]), last)}
         bias = direction.new_zeros(len(direction)) if norm.bias is None else direction @ norm.bias
         bias = bias if self.W_U.bias is None else bias + weights @ self.W_U.bias.to(weights)
         chance = self.measure.chance(logits, self.answers)
@@ -69,6 +73,13 @@ class Readout:
         """[prediction, ...] -> [batch, pos, ...]"""
         placed = values.new_zeros(*last.shape[1:3], *values.shape[1:])
         return placed.index_put_((self.example, self.slot), values, accumulate=True)
+
+
+def _for_tokens(network: Network[Tensor], tokens: list[int]) -> Network[Tensor]:
+    """The same model with logits for these tokens alone."""
+    W_U, other = network.unembed, network.other_output
+    unembed = Linear(W_U.weight[tokens], None if W_U.bias is None else W_U.bias[tokens])
+    return replace(network, unembed=unembed, other_output=other and _for_tokens(other, tokens))
 
 
 def _with_reference(scores: Tensor) -> Tensor:

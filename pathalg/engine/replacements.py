@@ -11,10 +11,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pathalg.engine.batch import Batch
+from pathalg.engine.batch import Batch, StageMaps
 from pathalg.engine.run import Run
 from pathalg.layers.contract import Linearised, padded_to
 from pathalg.model.graph import Graph
+from pathalg.model.nodes import OUTPUT_CHANGE
 
 OUTSIDE, INSIDE = 0, 1
 ANY_LENGTH = 0  # the key of the mean over all rows and positions
@@ -28,6 +29,7 @@ class Recording:
     streams: list[Tensor]  # after each stage
     z: list[list[Tensor]]
     out: list[list[Tensor]]
+    share: Tensor  # 1 in a run of the baseline's model, and 0 in one of the prompt's
 
     def map(self, function: Callable[..., Tensor], *others: Recording) -> Recording:
         """Apply a function to each tensor, with its counterparts in other recordings."""
@@ -37,6 +39,7 @@ class Recording:
             list(map(function, *(r.streams for r in alike))),
             [list(map(function, *stage)) for stage in zip(*(r.z for r in alike), strict=True)],
             [list(map(function, *stage)) for stage in zip(*(r.out for r in alike), strict=True)],
+            function(*(r.share for r in alike)),
         )
 
     def swapped(self) -> Recording:
@@ -62,9 +65,10 @@ class Replacement:
         entering = [stage.parts[0].x for stage in stages[1:]]
         return Recording(
             [padded_to(batch.tok, width), batch.with_flag(batch.pos)] if graph.unequal else [batch.tok + batch.pos],
-            [batch.with_flag(x) for x in (*entering, batch.last)],
+            [batch.with_flag(x) for x in (*entering, batch.end)] + [batch.last] * (OUTPUT_CHANGE in graph.changes),
             [[part.z for part in stage.parts] for stage in stages],
             [[padded_to(part.out, width) for part in stage.parts] for stage in stages],
+            torch.stack([torch.zeros_like(batch.active), torch.ones_like(batch.active)]),
         )
 
 
@@ -95,7 +99,7 @@ class Scaled(Replacement):
 
         ends = self.about.recording(batch, graph)
         if self.needs_baseline:
-            return _rerun(batch, graph, ends, list(map(scaled, ends.sources)), lambda part, x: part.compute(x))
+            return _rerun(batch, graph, ends, list(map(scaled, ends.sources)), Linearised.compute, 1 - self.scale)
         return ends.map(lambda x: torch.stack([x[OUTSIDE], scaled(x)]))
 
 
@@ -134,6 +138,8 @@ class Mean(Replacement):
         sums: dict[int, Recording] = {}
         for batch in run.executor.batches(all_slots=True):
             firsts, recording = batch.first_examples, super().recording(batch, graph)
+            if graph.changes:  # the mean is of the prompt's model, as zero is
+                recording = _rerun(batch, graph, recording, [x[INSIDE] for x in recording.sources], Linearised.compute)
             for length in {batch.examples[b].prompt_length for b in firsts}:
                 same = [(b, batch.shifts[b]) for b in firsts if batch.examples[b].prompt_length == length]
                 if counts[length] > 1:
@@ -182,12 +188,26 @@ def _lengths(run: Run) -> Counter[int]:
 
 
 def _rerun(
-    batch: Batch, graph: Graph, real: Recording, sources: list[Tensor], z_of: Callable[[Linearised, Tensor], Tensor]
+    batch: Batch,
+    graph: Graph,
+    real: Recording,
+    sources: list[Tensor],
+    z_of: Callable[[Linearised, Tensor], Tensor],
+    share: float = 0.0,
 ) -> Recording:
-    """The prompt's run beside another, which starts from `sources` and whose components compute `z_of` their input."""
+    """The prompt's run beside another, which starts from `sources` and whose components compute `z_of` their input.
+    Where the two models differ, it takes a `share` of the baseline's."""
+    shares, (first, *stages, last) = torch.full_like(real.share[:1], share), batch.stages(graph)
+
+    def changed(maps: StageMaps, x: Tensor, entering: Tensor) -> Tensor:
+        for change in (change for change in maps.changes if change.alters(shares)):
+            each = shares.expand(-1, -1, -1, len(change.members))
+            x = change.applied(x, each, entering, lambda _, part: part.compute(entering))
+        return x
+
     x = torch.stack(sources).sum(0, keepdim=True)
-    other = Recording([source[None] for source in sources], [x], [[]], [[]])
-    for stage, maps in zip(graph.stages[1:-1], batch.stages(graph)[1:-1], strict=True):
+    other = Recording([source[None] for source in sources], [x := changed(first, x, x)], [[]], [[]], shares)
+    for stage, maps in zip(graph.stages[1:-1], stages, strict=True):
         other.z.append([z_of(part, x) if maps.carry is None else part.compute(x) for part in maps.parts])
         pairs = zip(maps.parts, other.z[-1], strict=True)
         other.out.append([padded_to(part.component.write(z), x.shape[-1]) for part, z in pairs])
@@ -195,7 +215,8 @@ def _rerun(
             x = after_carry(maps.parts[0], x, other.out[-1][0])
         elif stage.site is None:  # a dictionary on the stream changes nothing in it
             x = sum(other.out[-1], x)
-        other.streams.append(x)
+        other.streams.append(x := changed(maps, x, other.streams[-1]))
+    other.streams.extend([changed(last, x, x)] if last.changes else [])
     return real.map(lambda both, new: torch.cat([both[:1], new]), other)
 
 

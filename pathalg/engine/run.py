@@ -17,11 +17,14 @@ from pathalg.engine.batch import Batch
 from pathalg.engine.edges import EdgeTable, edge_set_values
 from pathalg.engine.executor import Executor, sweep_vectors
 from pathalg.engine.measures import Measure
+from pathalg.engine.other_model import OtherModel
 from pathalg.engine.sweeps import sums_by_state
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.isolation import plain_torch
+from pathalg.layers.ablation import baseline_weights
 from pathalg.layers.transformer import logits
+from pathalg.layers.weights import Weights
 from pathalg.loading.model import Model
 from pathalg.model.examples import Row, Tokens, copies
 from pathalg.model.graph import lower
@@ -45,9 +48,10 @@ def outputs_of(batch: Batch) -> Tensor:
     return batch.measure.value(logits, readout.answers, logits[0]).T
 
 
-def extras_of(rows: Sequence[Row], measure: Measure) -> list[Node]:
+def extras_of(rows: Sequence[Row], measure: Measure, weights: Weights | None = None) -> list[Node]:
     """The sources that a question adds to its model's."""
-    return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear)
+    changes = [] if weights is None or weights.baseline is None else list(weights.baseline.changes)
+    return [POS] * any(row.examples[0].unequal for row in rows) + [CHANCE] * (not measure.linear) + changes
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Request:
     columns: dict[str, str] | None
     rule: Rule | None
     measure: Measure | None
+    other: OtherModel | None = None
 
 
 class Run:
@@ -87,7 +92,7 @@ class Run:
         self.request: Request | None = None
         self.findings: Findings | None = None  # if its baselines were sought
         self._totals: Tensor | None = None
-        self._latest: dict[Tokens, Activations] = {}
+        self._latest: dict[tuple[Tokens, bool], Activations] = {}
 
     @property
     def rule(self) -> str:
@@ -114,7 +119,7 @@ class Run:
     @cached_property
     def _under_contrast(self) -> Run:
         old = self.executor
-        graph = lower(self.graph.shape, CONTRAST, extras_of(self.rows, self.measure))
+        graph = lower(self.graph.shape, CONTRAST, extras_of(self.rows, self.measure, old.weights))
         executor = Executor(old.weights, graph, self.rows, self.measure, old.memory, old.ranks)
         question = self.question.under_contrast()
         return Run(self.model, executor, question, executor.by_row(outputs_of))
@@ -155,7 +160,11 @@ class Run:
             repair = ": steps run from input to output, and '...' stands for any steps between"
             warn(f"the set {name} is empty{repair if paths.names else ''}")
         elif by_tokens and not any(binding.reaches(example) for row in self.rows for example in row.examples):
-            start = "a token that differs" if self.graph.rule.uses_baseline else "its source"
+            start = (
+                ("anything" if self.graph.changes else "a token") + " that differs"
+                if self.graph.rule.uses_baseline
+                else "its source"
+            )
             warn(
                 f"no path of {name} leads from {start} to the position that is read, so it is 0: {self._repair(paths)}"
             )
@@ -201,6 +210,8 @@ class Run:
     def _repair(self, paths: PathSet) -> str:
         if paths.is_everything:
             return "use a baseline that differs where this model can see it"
+        if self.graph.changes:
+            return "these paths start where the models differ: put '...' where other steps may come between"
         pattern = paths.parsed
         open_start = pattern is None or pattern.starts_open or pattern.words[0].names[0].kind in ("tok", "pos")
         if open_start or not self.graph.rule.uses_baseline:
@@ -305,7 +316,7 @@ class Run:
             torch.Size([4, 4096])
         """
         held, at = self._activations(baseline, row)
-        return logits(self.executor.weights.network, held.last[0, at])
+        return logits(held.weights.network, held.last[0, at])
 
     def __repr__(self) -> str:
         question = self.question
@@ -330,11 +341,11 @@ class Run:
             raise PathalgError("this run has no baseline: give one to trace")
         slots = slots.cut(example.prompt_length)
         tokens = Tokens.plain(slots.own_ids)
-        if tokens not in self._latest:
-            self._latest = dict(list(self._latest.items())[-1:]) | {
-                tokens: Activations.of(self.executor.weights, [tokens])
-            }
-        return self._latest[tokens], list(slots.positions)
+        key, weights = (tokens, bool(baseline) and example.models_differ), self.executor.weights
+        if key not in self._latest:
+            weights = baseline_weights(weights, [len(tokens)]) if baseline else weights
+            self._latest = dict(list(self._latest.items())[-1:]) | {key: Activations.of(weights, [tokens])}
+        return self._latest[key], list(slots.positions)
 
 
 def checked_run(run: object) -> Run:

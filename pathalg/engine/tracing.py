@@ -12,6 +12,7 @@ from pathalg.engine.dictionaries import dictionary_report
 from pathalg.engine.executor import Executor
 from pathalg.engine.generation import next_tokens
 from pathalg.engine.measures import Logit, LogProbability, Measure, MeasureLike, NoGradientError, measure_from
+from pathalg.engine.other_model import other_model
 from pathalg.engine.ranks import Ranks
 from pathalg.engine.replies import REPLY_TOKENS, at_text, with_replies
 from pathalg.engine.run import Request, Run, checked_run, extras_of, outputs_of
@@ -66,6 +67,10 @@ def trace(
     rule: str | None = None,
     measure: MeasureLike | None = None,
     baseline_embedding: str | None = None,
+    baseline_model: ModelLike | None = None,
+    baseline_revision: str | None = None,
+    baseline_without: str | Sequence[str] | None = None,
+    ablation: str | None = None,
     bos: bool | None = None,
     dtype: Dtype | None = None,
     device: Device | None = None,
@@ -110,6 +115,11 @@ def trace(
             has a target and a versus that are each one token or a set.
         baseline_embedding: "mean" makes the baseline the mean embedding in place of every token after the start token,
             or in a chat, of the messages' own text.
+        baseline_model: Another model of the same shape, which runs the baseline, or with none, the same prompt. It may
+            be anything that `pathalg.load` takes or gives. Paths then also start where the two differ, as at "dm3".
+        baseline_revision: A hub branch, tag or commit of that model, or with none, of the prompt's.
+        baseline_without: Heads or MLPs to take out of the model that runs the baseline, such as "9.6,9.9".
+        ablation: What those write: "zero", which is the default, or their "mean" over the rows.
         bos: True puts the start token before text, and False leaves it out. The default is what the model expects.
         dtype: The precision of this run, in place of the model's.
         device: The torch device of this run, in place of the model's.
@@ -144,19 +154,23 @@ def trace(
             "a baseline prompt, a mask, a cue and the mean embedding are each a baseline: give one, not both"
         )
     named = None if rule is None else rule_named(rule)
-    if named and named.uses_baseline and not baselines:
+    other_given = any(each is not None for each in (baseline_model, baseline_revision, baseline_without))
+    if named and named.uses_baseline and not baselines and not other_given:
         raise PathalgError(
             "the contrast rule needs a baseline: give --baseline, --cue, --mask or --baseline-embedding mean"
         )
     count = _reply_length(generate, token, "target" in asked[0].cells)
     reader = Reader(found, bos, mean, Chat(chat, prefill, chat_options))
+    if other_given:
+        reader.warned.add("equal")  # a baseline that is the prompt is then no slip
     rows = [reader.read(row) for row in track(asked, "tokenising")]
     weights, ranks = found.weights(dtype, device), Ranks.distributed() if distributed else Ranks()
+    other = other_model(found, weights, dtype, baseline_model, baseline_revision, baseline_without, ablation)
     if count:
         rows = with_replies(found, weights, rows, count, size)
     if token is not None:
         rows = [at_text(found, row, token) for row in rows]
-    request = Request(reader, rows, None if data is None else columns_read(asked[0], given), named, measured)
+    request = Request(reader, rows, None if data is None else columns_read(asked[0], given), named, measured, other)
     if cue is None:
         return trace_rows(request, weights, size, ranks)
     return explainable(_against_cues(request, cue, weights, size, ranks))
@@ -252,6 +266,8 @@ def _sought(
 
 def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) -> Run:
     reader, tokenised, model = request.reader, request.rows, request.reader.model
+    if (other := request.other) is not None:
+        tokenised = [replace(row, baseline=row.baseline or row.prompt) for row in tokenised]
     rule = request.rule or (FROZEN if tokenised[0].baseline is None else CONTRAST)
     measure, given = request.measure or default_measure(tokenised), bool(tokenised[0].target)
     notes = _target_notes(model, tokenised[0]) if measure.scores_answers else []
@@ -259,9 +275,10 @@ def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) ->
         if not given:
             tokenised = _with_predictions(weights, tokenised, memory)
             advance()
-        rows = rows_of(tokenised, measure.scores_answers)
+        rows = rows_of(tokenised, measure.scores_answers, models_differ=other is not None)
         measure.check(rows)
-        graph = lower(model.shape, rule, extras_of(rows, measure))
+        weights = weights if other is None else other.beside(weights, rows, ranks)
+        graph = lower(model.shape, rule, extras_of(rows, measure, weights))
         executor = Executor(weights, graph, rows, measure, memory, ranks)
         figures = executor.by_row(lambda batch: torch.cat([outputs_of(batch).cpu().double(), observe(batch)], 1))
     runs = 1 + rule.uses_baseline
@@ -291,6 +308,7 @@ def trace_rows(request: Request, weights: Weights, memory: int, ranks: Ranks) ->
         measure.quantity(target, versus),
         behaviour.record(bool(target), bool(versus)),
         _alignment(example),
+        baseline_model=None if other is None else other.record,
         unread_columns=unread_columns([row.asked for row in tokenised]),
         revision=model.revision,
         questions=[_row_question(reader, row, has_target=bool(target)) for row in tokenised],
@@ -352,7 +370,7 @@ def _row_question(reader: Reader, row: Tokenised, has_target: bool) -> RowQuesti
 
     return RowQuestion(
         written("prompt", row.prompt),
-        None if row.baseline is None else written("baseline", row.baseline),
+        None if row.baseline is None else written("prompt" if row.baseline is row.prompt else "baseline", row.baseline),
         answer("target", row.target) if has_target else None,
         answer("versus", row.versus) if row.versus else None,
         None if cells.get("position") is None else int(cells["position"]),

@@ -45,7 +45,8 @@ class Binding:
 
         def stage(n: int, states: Sequence[State], below: list[int]) -> list[int]:
             sources, steps = lattice.stages[n].sources, lattice.stages[n].steps
-            starts = [(moved if s == POS else changed) if lattice.graph.rule.uses_baseline else -1 for s in sources]
+            everywhere = not lattice.graph.rule.uses_baseline
+            starts = [-1 if everywhere or s.is_change else moved if s == POS else changed for s in sources]
             kinds = [(_moves(step, lattice.graph.shape), c) for step in steps for c in range(lattice.n_classes)]
             reached = []
             for state in states:

@@ -151,6 +151,7 @@ class Network(Generic[W]):
     more_channels: int = 0  # of the stream, beside the d_model that the unembedding reads
     embedding: Callable[[Slots], tuple[W, W]] | None = None  # gives the first stream, as its `tok` and `pos` parts
     one_length: bool = False  # a sequence's output depends on the length of its batch
+    other_output: Network[W] | None = None  # a baseline's model whose output differs, as `OutputChange` describes
 
     @property
     def is_derived(self) -> bool:

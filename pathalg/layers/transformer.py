@@ -89,4 +89,8 @@ def final_stream(weights: Weights, sequences: Sequence[Sequence[int]], visit: Vi
 
 
 def logits(network: Network[Tensor], stream: Tensor) -> Tensor:
-    return soft_cap(affine(network.unembed, normalise(network.norm, stream[..., : network.d_model])), network.cap)
+    """A last stream that `OutputChange` has widened says how much of the baseline's model's logits to take."""
+    own = soft_cap(affine(network.unembed, normalise(network.norm, stream[..., : network.d_model])), network.cap)
+    if network.other_output is None or stream.shape[-1] <= network.width + 1:
+        return own
+    return torch.lerp(own, logits(network.other_output, stream[..., -1 - network.d_model : -1]), stream[..., -1:])

@@ -64,10 +64,13 @@ class Example:
     # Negative positions count back from here, and examples line up here in a batch. It is the same for all of a
     # row's examples, so that a token has one position whatever the lengths of the answers.
     end: int
+    models_differ: bool = False  # the baseline is run by another model, so the runs can differ at any slot
 
     @cached_property
     def first_difference(self) -> int:
         """The first slot whose token or position id differs between the runs, or the length if there is none."""
+        if self.models_differ:
+            return 0
         a, b = self.prompt, self.baseline or self.prompt
         return next((i for i in range(len(a)) if a.ids[i] != b.ids[i] or a.positions[i] != b.positions[i]), len(a))
 
@@ -79,6 +82,11 @@ class Example:
     def prompt_length(self) -> int:
         """In slots, without the answer."""
         return min(prediction.slot for prediction in self.predictions) + 1
+
+    @property
+    def baseline_length(self) -> int:
+        """In the baseline's own tokens, without the answer."""
+        return (self.baseline or self.prompt).positions[self.prompt_length - 1] + 1
 
 
 @dataclass(frozen=True)

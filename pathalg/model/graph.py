@@ -13,8 +13,23 @@ from itertools import groupby
 import networkx as nx
 
 from pathalg.errors import PathalgError
+from pathalg.model.changes import change_in, stream_changes
 from pathalg.model.kinds import DICTIONARY, FEATURE
-from pathalg.model.nodes import CHANCE, OUTPUT_BIAS, POS, REST, TOK, Junction, Logits, Node, Path, Step, Vertex
+from pathalg.model.nodes import (
+    CHANCE,
+    EMBEDDING_CHANGE,
+    OUTPUT_BIAS,
+    OUTPUT_CHANGE,
+    POS,
+    REST,
+    TOK,
+    Junction,
+    Logits,
+    Node,
+    Path,
+    Step,
+    Vertex,
+)
 from pathalg.model.rules import PORTS, RULES, Rule
 from pathalg.model.shape import DictionaryShape, LayerShape, Shape
 
@@ -49,6 +64,11 @@ class Graph:
     def unequal(self) -> bool:
         """Whether a prompt and its baseline differ in length, so that their positions are a source."""
         return POS in self.extras
+
+    @cached_property
+    def changes(self) -> Extras:
+        """The sources that are there because the baseline is another model."""
+        return frozenset(source for source in self.extras if source.is_change)
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -133,15 +153,20 @@ def _stages(shape: Shape, rule: Rule, extras: Extras, split: Split) -> Iterator[
         here = layer in dictionaries and dictionaries[layer].site == site
         return [Stage((), tuple(map(Step, _features(Node(DICTIONARY, layer), dictionaries[layer]))))] if here else []
 
-    yield Stage((TOK, POS) if POS in extras or (shape.pos and rule.has_constants) else (TOK,), ())
+    def asked(*sources: Node | None) -> tuple[Node, ...]:
+        return tuple(source for source in sources if source is not None and source in extras)
+
+    has_pos, in_stream = POS in extras or (shape.pos and rule.has_constants), iter(stream_changes(shape))
+    yield Stage((TOK, *[POS] * has_pos, *asked(EMBEDDING_CHANGE)), ())
     for number, stages in groupby(shape.stages, lambda stage: stage[0].layer):
         yield from on_stream(number, "resid_pre")
         for i, layers in enumerate(stages):
             yield from on_stream(number, "resid_mid") if i == 1 else ()
             each = [_stage(layer, rule, split, dictionaries.get(number)) for layer in layers]
-            yield Stage(sum((one.sources for one in each), ()), sum((one.steps for one in each), ()))
+            changes = asked(*(change_in(node) for layer in layers for node in layer.nodes), next(in_stream))
+            yield Stage(sum((one.sources for one in each), ()) + changes, sum((one.steps for one in each), ()))
         yield from on_stream(number, "resid_post")
-    yield Stage((OUTPUT_BIAS,) * (shape.output_bias and rule.has_constants) + (CHANCE,) * (CHANCE in extras), ())
+    yield Stage((OUTPUT_BIAS,) * (shape.output_bias and rule.has_constants) + asked(CHANCE, OUTPUT_CHANGE), ())
 
 
 def _stage(layer: LayerShape, rule: Rule, split: Split, dictionary: DictionaryShape | None) -> Stage:

@@ -13,7 +13,8 @@ from typing import Literal
 # part   a neuron, an expert or a dictionary's feature: one of the things that a component can be split into
 # site   a point of the residual stream that a dictionary splits. Every path that passes it takes one of its parts
 # carry  a function of the stream itself, such as a norm after a sum. Every path passes it, so no path names it
-Role = Literal["input", "bias", "head", "layer", "part", "site", "carry"]
+# change starts paths with what the prompt's model writes and the baseline's model does not
+Role = Literal["input", "bias", "head", "layer", "part", "site", "carry", "change"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Kind:
     def bias(self) -> "Kind":
         """The source that holds the constant of a layer of this kind: b5 for heads, and bm5 for an MLP."""
         return Kind(f"b{self.letter}", f"{self.noun} bias", "bias", f"b_{self.symbol}" if self.letter else "b")
+
+    @property
+    def change(self) -> "Kind":
+        """The source that holds what differs in a component of this kind: d9.9 for a head, and dm3 for an MLP."""
+        symbol = f"d_{self.symbol}" if self.letter else "d"
+        return Kind(f"d{self.letter}", f"{self.noun} change", "change", symbol, self.numbers)
 
 
 HEAD = Kind("", "head", "head", "", numbers=2)

@@ -54,6 +54,10 @@ class Node:
         return self.whole.kind.role in ("head", "layer")
 
     @property
+    def is_change(self) -> bool:
+        return self.kind.role == "change"
+
+    @property
     def on_stream(self) -> bool:
         return self.whole.kind.role == "site"
 
@@ -78,7 +82,9 @@ TOK = Node(Kind("tok", "token embedding", "input", "t", numbers=0))
 POS = Node(Kind("pos", "position embedding", "input", "p", numbers=0))
 OUTPUT_BIAS = Node(Kind("bU", "output bias", "bias", "b_U", numbers=0))
 CHANCE = Node(Kind("chance", "measure at equal logits", "input", "c", numbers=0))
-PAST_THE_STREAM = (OUTPUT_BIAS, CHANCE)  # their paths cross nothing
+EMBEDDING_CHANGE = Node(Kind("dE", "embedding change", "change", "d_E", numbers=0))
+OUTPUT_CHANGE = Node(Kind("dU", "output change", "change", "d_U", numbers=0))
+PAST_THE_STREAM = (OUTPUT_BIAS, CHANCE, OUTPUT_CHANGE)  # their paths cross nothing
 
 
 @dataclass(frozen=True)

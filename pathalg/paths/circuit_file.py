@@ -18,6 +18,7 @@ from typing import Any, TypeGuard
 
 from pathalg import files
 from pathalg.errors import PathalgError, brief
+from pathalg.model.changes import possible_changes
 from pathalg.model.graph import Graph, lower
 from pathalg.model.nodes import POS, TOK, Logits, Node, Path, Step
 from pathalg.model.rules import CONTRAST
@@ -52,6 +53,8 @@ class CircuitEdges:
             repair = "give a baseline, or ask for that rule" if self.rule == CONTRAST.name else "ask for that rule"
             raise PathalgError(f"a saved circuit needs the {self.rule} rule: {repair}")
         _check_size(self.shape.name, self.shape, graph.shape)
+        if lacking := [sender for sender, _ in self.scores if sender.is_change and sender not in graph.changes]:
+            raise PathalgError(f"this circuit starts at {lacking[0]}: give the baseline's model that it was found with")
         if self.paths:
             return combine("|", *(PatternAutomaton(parse(str(path))) for path in self.paths))
         senders: dict[Reader, set[Node]] = defaultdict(set)
@@ -99,9 +102,10 @@ def read_circuit(file: files.PathLike, model: Shape | None = None) -> CircuitEdg
     shape = uniform_shape(os.path.basename(file), size[0], size[1], has_mlps, bool(config.get("parallel_attn_mlp")))
     _check_size(file, shape, model or shape)
     shape = model or shape
+    changes = possible_changes(shape)
     sign, texts = _read_own_field(file, saved.get(OWN_KEY, own_field(1, ())[OWN_KEY]))
-    scores = {edge: sign * score for edge, score in _read_edges(file, edges, lower(shape, CONTRAST)).items()}
-    paths = tuple(parse_path(text, lower(shape, CONTRAST, [POS])) for text in texts)
+    scores = {edge: sign * score for edge, score in _read_edges(file, edges, lower(shape, CONTRAST, changes)).items()}
+    paths = tuple(parse_path(text, lower(shape, CONTRAST, [POS, *changes])) for text in texts)
     if paths and {edge for path in paths for edge in edges_of(path)} != set(scores):
         raise PathalgError(
             f"in {file}, the paths under '{OWN_KEY}' are not those of the edges with in_graph true: to use the edges, "

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pathalg.errors import PathalgError, brief
+from pathalg.model.changes import possible_changes
 from pathalg.model.graph import Graph, Split, lower
 from pathalg.model.nodes import REST, Item, Node, Path, Position, Step, node_of
 from pathalg.model.rules import CONTRAST, FROZEN, GATE
@@ -57,6 +58,8 @@ def _check_parts(name: Name, graph: Graph, layers: list[LayerShape]) -> None:
 
 def _check_source(name: Name, graph: Graph) -> None:
     shape, error = graph.shape, name.excerpt.error
+    if any(Name(name.excerpt, name.kind).matches(change, True) for change in possible_changes(shape)):
+        return _check_change(name, graph)
     if found := _sources(name, graph):
         beyond = name.layers is not None and name.layers[1] >= shape.n_layers
         if beyond or not any(replace(name, port=None).matches(source, True) for source in found):
@@ -75,6 +78,18 @@ def _check_source(name: Name, graph: Graph) -> None:
                 raise error(f"{name.bare} is no source under the {graph.rule} rule: ask for the {other} rule{unequal}")
     kinds = ", ".join(dict.fromkeys(source.kind.letter for stage in graph.stages for source in stage.sources))
     raise error(f"{shape.name} has no source {name.bare}: its kinds of source are {kinds}. Name another{unequal}")
+
+
+def _check_change(name: Name, graph: Graph) -> None:
+    changes = [source for stage in graph.stages for source in stage.sources if source.is_change]
+    if not changes:
+        raise name.excerpt.error(
+            "paths start here only if the baseline is a model that differs: give --baseline-model or --baseline-without"
+        )
+    beyond = name.layers is not None and name.layers[1] >= graph.shape.n_layers
+    if beyond or not any(replace(name, port=None).matches(source, True) for source in changes):
+        listed = ", ".join(map(str, changes)) if len(changes) <= 8 else f"{changes[0]}, {changes[1]}, … {changes[-1]}"
+        raise name.excerpt.error(f"no {name.bare}: the two models differ only in {listed}")
 
 
 def _sources(name: Name, graph: Graph) -> list[Node]:
@@ -185,7 +200,7 @@ def single_names(text: str, graph: Graph) -> list[Name]:
         kinds = (node.kind for node in graph.stage_of if node.kind.key == name.kind)
         needed = 2 if name.kind in ("head", "f") else next((kind.numbers for kind in kinds), 0)
         vague = None in ranges[:needed] or any(span and span[0] != span[1] for span in ranges)
-        if len(word.names) > 1 or not word.is_plain or vague or name.kind in ("step", "bias"):
+        if len(word.names) > 1 or not word.is_plain or vague or name.kind in ("step", "bias", "change"):
             raise name.excerpt.error("name just one here, such as 0.1: no lists, ranges or wildcards")
         check(name, graph)
     return [word.names[0] for word in pattern.words]

@@ -30,7 +30,7 @@ _LETTERED = re.compile(
 )  # m5, m5.17 or m5.e3
 _POSITIONS = re.compile(r"(-?[0-9]{1,9})(?:-(-?[0-9]{1,9}))?")
 _WORDS = {"tok": "tok", "pos": "pos", "bU": "bU", "head": "head", "mlp": "m", "bias": "bias", "_": "step"}
-_WORDS |= {"features": "f", "chance": "chance"}
+_WORDS |= {"features": "f", "chance": "chance", "dE": "dE", "dU": "dU", "changes": "change"}
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class Name:
             return False
         if self.kind == "step":
             return isinstance(item, Step) and not node.on_stream
-        if self.kind == "bias":
-            return node.kind.role == "bias"
+        if self.kind in ("bias", "change"):
+            return node.kind.role == self.kind
         if self.units is None:
             return self.kind in (node.kind.key, node.whole.kind.key) and _in(node.index, self.heads)
         return self.numbers(node.kind) and _in(node.index, self.units)

@@ -8,6 +8,7 @@ from typing import Annotated
 from pathalg.errors import PathalgError
 from pathalg.model.examples import copies
 from pathalg.model.rules import CONTRAST, RULES, rule_named
+from pathalg.questions.model_change import ModelChange
 from pathalg.records import Holds
 from pathalg.text import number, quoted, token_line, unbroken, unbroken_quotes, visible
 from pathalg.types import Record
@@ -63,6 +64,8 @@ class Question:
     dictionaries: list[Annotated[Record, FIT]] | None = field(default=None, metadata=OPTIONAL)
     # The columns of a data set that give no part of the question.
     unread_columns: list[str] | None = field(default=None, metadata=OPTIONAL)
+    # If the baseline is run by another model, or by this one with components taken out.
+    baseline_model: ModelChange | None = field(default=None, metadata=OPTIONAL)
     revision: str | None = None  # the model's commit, if it is from the hub
     questions: list[RowQuestion] = field(default_factory=list)  # of every row; releases before 0.3 saved none
 
@@ -128,6 +131,8 @@ class Question:
             changed = [(i, t) for i, t in enumerate(self.baseline_tokens) if t != self.tokens[i]]
             few = " ".join(f"{i}:{unbroken(quoted(token))}" for i, token in changed)
             shown = f"the same but for {few}" if 0 < len(changed) <= 6 else token_line(self.baseline_tokens)
+            if self.baseline_model is not None:
+                shown = f"{shown if changed else 'the same prompt'}, in {self.baseline_model.words(self.model)}"
             lines.append(f"baseline: {shown}")
         lines += self._alignment_lines(total)
         if self.columns:

@@ -35,7 +35,7 @@ class Tokenised:
         return sequences
 
 
-def rows_of(tokenised: Sequence[Tokenised], scored: bool) -> list[Row]:
+def rows_of(tokenised: Sequence[Tokenised], scored: bool, models_differ: bool = False) -> list[Row]:
     """All rows end equally far past their prompts: at the last token that every row feeds in with its target."""
     sequences = [row.fed(scored) for row in tokenised]
     shared = min(len(row.target) - 1 for row in tokenised) if scored else 0
@@ -47,6 +47,7 @@ def rows_of(tokenised: Sequence[Tokenised], scored: bool) -> list[Row]:
                 row.baseline and row.baseline.followed_by(ids),
                 tuple(made),
                 len(row.prompt) + shared,
+                models_differ,
             )
             for ids, made in fed.items()
         )

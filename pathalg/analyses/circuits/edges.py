@@ -72,6 +72,8 @@ def refined(run: Run, table: EdgeTable, scores: Tensor) -> Tensor:
     A score says what an edge carries between the two whole runs. The gradient says what it would add to a circuit
     whose other edges have the baseline's input, which is how a circuit is tested.
     """
+    if run.graph.changes:
+        raise PathalgError("--refine needs one model for both runs: leave it out, or the baseline's model")
     masks = [table.highest(scores.abs(), max(1, int(share * int(table.exists.sum())))) for share in REFINING_SHARES]
 
     def work(batch: Batch) -> Tensor:

@@ -6,7 +6,7 @@ from pathalg.analyses.patching.results import HeadMap, PositionMap
 from pathalg.engine.batch import first_slot
 from pathalg.engine.run import Run
 from pathalg.errors import PathalgError
-from pathalg.model.nodes import Position, Step, singles
+from pathalg.model.nodes import Item, Position, node_of, singles
 from pathalg.model.shape import LayerShape
 from pathalg.paths.automaton import PatternAutomaton
 from pathalg.paths.notation import Pattern, parse_word
@@ -34,11 +34,12 @@ def for_each(
         if name.port or name.positions:
             raise name.excerpt.error(f"put a port or position after the {SLOT} in the pattern, not here")
     named = PathSet(run.graph, PatternAutomaton(Pattern(each, (word,), (), (), None)), each)
-    steps: list[Step] = [step for stage in named.lattice().stages for step in stage.steps]
-    nodes = (node for step in steps if word.matches(step, frozenset()) for node in singles(step.node))
+    items: list[Item] = [step for stage in named.lattice().stages for step in stage.steps]
+    items += [source for stage in run.graph.stages for source in stage.sources if source.is_change]
+    nodes = (node for item in items if word.matches(item, frozenset()) for node in singles(node_of(item)))
     senders = {str(node): node for node in nodes}
     sets = _with_paths(run, {sender: paths.replace(SLOT, sender) for sender in senders})
-    if any(senders[name].is_part for name in sets):
+    if any(senders[name].is_part or senders[name].is_change for name in sets):
         return sets, None
     return sets, HeadMap({name: cell_of(senders[name]) for name in sets})
 
@@ -81,6 +82,8 @@ def _in_stream(run: Run, layer: int, at: Position | None) -> str:
     """The paths that are at this position as the stream enters this layer."""
     layers = list(run.graph.shape.layers)
     earlier = ["tok", *["pos"] * run.graph.unequal, *_words([one for one in layers if one.layer < layer])]
+    made = (source for stage in run.graph.stages[:-1] for source in stage.sources if source.is_change)
+    earlier += [str(change) for change in made if change.layer < layer or not change.kind.numbers]
     later = _words([one for one in layers if one.layer >= layer])
     return f"... {','.join(f'{word}@{at}' for word in earlier)} {','.join(later)}*"
 

@@ -44,7 +44,7 @@ class Outcome:
 
 
 def experiment(run: Run, paths: PathSet, replacement: Replacement, binding: Binding | None = None) -> Experiment:
-    if paths.edge_automaton is not None and replacement.needs_baseline:
+    if paths.edge_automaton is not None and replacement.needs_baseline and not run.graph.changes:
         table = EdgeTable(run.graph)
         return keeping_edges(run, table, table.mask(paths.edge_automaton))
     bound = binding or Binding(paths, run.executor.templates)
@@ -58,6 +58,8 @@ def experiment(run: Run, paths: PathSet, replacement: Replacement, binding: Bind
 
 
 def keeping_edges(run: Run, table: EdgeTable, mask: Tensor, restore: bool = False) -> Experiment:
+    if run.graph.changes:  # which model a component is from depends on its reader, so no one pass serves all readers
+        return replace(experiment(run, PathSet(run.graph, table.automaton(mask), ""), Replacement()), restore=restore)
     return Experiment(
         lambda batch, runs: edge_patched_stream(batch, table, mask, runs), run.graph, table.vectors, restore
     )
