@@ -44,13 +44,14 @@ def agreement(name, half=None):
         if run.question.questions[0].target != row["target"]:
             continue
         reference, cues = head_values(model, row, row["baseline"]), pa.cues(run).cues
-        scored = [
-            (cue, correlation(head_values(model, row, [swap.baseline for swap in cue.swaps]), reference))
-            for i, cue in enumerate(cues)
-            if i < CUES_TRIED or cue.chosen
-        ]
+        scored, found = [], False
+        for i, cue in enumerate(cues):
+            if cue.chosen or (i < CUES_TRIED and not found):
+                r = correlation(head_values(model, row, [swap.baseline for swap in cue.swaps]), reference)
+                scored.append((cue, r))
+                found |= i < CUES_TRIED and r > ENOUGH
         counts[row["half"], "right"] += 1
-        counts[row["half"], "top three"] += any(r > ENOUGH for _, r in scored[:CUES_TRIED])
+        counts[row["half"], "top three"] += found
         counts[row["half"], "default"] += any(r > ENOUGH for cue, r in scored if cue.chosen)
         print(json.dumps(row["prompt"]))
         for cue, r in scored:
