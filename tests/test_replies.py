@@ -57,7 +57,7 @@ def test_a_pass_that_keeps_no_pattern_gives_transformers_log_probabilities(name)
 
 
 def test_a_reply_stops_at_the_end_of_the_context():
-    assert len(target_ids(pa.trace(tiny.model("llama"), tiny.IDS, generate=50).rows[0])) == 16 - len(tiny.IDS)
+    assert len(target_ids(pa.trace(tiny.model("llama"), tiny.IDS, generate=50).rows[0])) == 17 - len(tiny.IDS)
 
 
 def test_the_table_of_a_reply_has_transformers_own_figures():

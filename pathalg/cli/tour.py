@@ -1,6 +1,6 @@
 """The commands that need nothing but the package: the bundled models, and a demonstration on one."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -11,13 +11,9 @@ from pathalg.cli.options import Json
 from pathalg.loading.source import BUNDLED
 from pathalg.rendering.table import Table
 from pathalg.rendering.views import chosen_view
-from pathalg.text import wrapped
+from pathalg.text import unbroken_quotes, wrapped
 
-QUESTION: dict[str, Any] = {
-    "prompt": "She saw the green ship. It was a green",
-    "baseline": "She saw the small ship. It was a green",
-    "target": " ship",
-}
+PROMPT = "She saw the green ship. It was a green"
 
 
 def models(json: Json = False) -> None:
@@ -31,24 +27,26 @@ def models(json: Json = False) -> None:
 def demo(
     draw: Annotated[str, Option(metavar="FILE", help="Where to draw the circuit.")] = "demo.svg", json: Json = False
 ) -> None:
-    """Find the induction circuit of a bundled model, with no download."""
+    """Explain a bundled model's answer to one prompt, with no download."""
     from pathalg.symbolic.expansion import Expansion
 
-    def say(text: str, result: object = None) -> None:
+    def say(text: str, result: str) -> None:
         if not json:
-            print(wrapped([text]), *([] if result is None else [result]), sep="\n\n", end="\n\n", flush=True)
+            print(wrapped([text]), result, sep="\n\n", end="\n\n", flush=True)
 
     chosen_view(Explanation.views, None, draw)
     model = pa.load("two-layer")
-    say(
-        "1. A transformer is a sum over its paths (pathalg expand two-layer).",
-        Expansion(pa.expand(model), 3).text(),
-    )
-    run = pa.trace(model, **QUESTION)
-    ranking = pa.rank(run, top=6, positions=True, prove=True)
-    say("2. Why does it predict ship again? Rank the paths against a baseline (pathalg rank).", ranking)
-    explanation = pa.explain(run)
+    run, command = pa.trace(model, PROMPT), f'$ pathalg explain two-layer --prompt "{PROMPT}"'
+    say("1. Why does the model say ship? One prompt is enough.", f"{command}\n{pa.explain(run)}")
+    explanation = pa.explain(run, cue="green")
     pa.render(explanation, draw)
-    say(f"3. Gather all the paths into a few groups of heads (pathalg explain). They are drawn in {draw}.", explanation)
+    say(
+        f"2. That is how it copies the word. The other cue shows how it finds it, and that is drawn in {draw}.",
+        f"{command} --cue green\n{wrapped([unbroken_quotes(explanation.summary)])}",
+    )
+    say(
+        "3. The shares are exact, since a transformer is a sum over its paths.",
+        f"$ pathalg expand two-layer\n{Expansion(pa.expand(model), 3).text()}",
+    )
     if json:
         print(dumps(explanation.to_dict()))

@@ -48,7 +48,7 @@ def generate(weights: Weights, prompts: Sequence[Ids], count: int, stops: Collec
                 for i, ids in enumerate(written)
                 if len(ids) == step
                 and not (ids and ids[-1] in stops)
-                and len(prompts[i]) + step < weights.network.n_ctx
+                and len(prompts[i]) + step <= weights.network.n_ctx
             ]
             tokens = next_tokens(weights, [prompts[i] + written[i] for i in going], memory)
             for i, token in zip(going, tokens, strict=True):

@@ -33,7 +33,7 @@ def with_replies(model: Model, weights: Weights, rows: Sequence[Tokenised], coun
     replies = generate(weights, [row.prompt.own_ids for row in rows], count, stops, memory)
     written = []
     for row, ids in zip(rows, replies, strict=True):
-        room = model.network.n_ctx - 1 - max(run.positions[-1] for run in (row.prompt, row.baseline or row.prompt))
+        room = model.network.n_ctx - max(run.positions[-1] for run in (row.prompt, row.baseline or row.prompt))
         reply = (ids[:-1] if ids[-1] in stops and ids[:-1] else ids)[:room]
         written.append(replace(row, target=tuple((token,) for token in reply), reply=reply))
     return written

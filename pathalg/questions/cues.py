@@ -34,7 +34,7 @@ class Cue:
         text: As the prompt first spells it.
         positions: Of its tokens. A word that is repeated may be a cue at one place, and another at all of them.
         drop: How far the target's log-probability, less any versus's, falls when the mean embedding stands there.
-        swaps: The best first.
+        swaps: Up to four. The first is the one whose prediction is most like the target.
         natural: Whether its swaps leave the prompt likely. Those that do not are used only if no word has any that do.
         chosen: Whether its swaps are the baselines.
         row: The row of the question that it is in, from 0.
@@ -88,5 +88,5 @@ class Findings:
             swaps = listed_tokens(swap.text for swap in chosen[0].swaps)
             return [f"{FOUND}: {unbroken(quoted(chosen[0].text))} is swapped for {swaps}."]
         numbers = ", ".join(str(row + 1) for row in self.left_out[:10]) + ", …" * (len(self.left_out) > 10)
-        left_out = f" Left out, since no swap changes the answer: {counted(len(self.left_out), 'row')} ({numbers})."
+        left_out = f" Left out for want of one: {counted(len(self.left_out), 'row')} ({numbers})."
         return [f"{FOUND}: each row's cue is swapped for a near word." + left_out * bool(numbers)]

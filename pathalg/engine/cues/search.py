@@ -32,7 +32,7 @@ class Tested:
     def merit(self) -> float:
         """Its drop, discounted if its best swap strains the prompt or brings no rival, or if it is the last word,
         on which any prediction rests."""
-        swap = self.swaps[0]
+        swap = max(self.swaps, key=lambda trial: trial.merit)
         discount = (1 + max(0.0, swap.strain) / SLIGHT_STRAIN) * (1 if swap.followed else 2)
         return max(self.drop, 0.1) * (RIVALS_SHARE + swap.rivals) / discount
 

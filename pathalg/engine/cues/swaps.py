@@ -15,8 +15,10 @@ from pathalg.questions.spelling import Spelling
 LEAST_DROP = 0.7  # nats: the answer must become half as likely
 WINDOW = 6  # tokens after a swap, whose likelihood shows whether it fits
 SLIGHT_STRAIN, MOST_STRAIN = 3.0, 8.0  # nats
-RIVALS, KINSHIP, RIVALS_SHARE = 10, 0.1, 0.3
-KEPT = 4  # swaps of one word
+RIVALS = 10  # top tokens, among which rivals of the target are sought
+KINSHIP = 0.1  # the least cosine between a plain word and its rival
+RIVALS_SHARE = 0.3  # of those tokens' probability, for the swap to count as bringing a rival
+KEPT, MERIT_RANGE = 4, 4.0  # swaps of one word, and how far in merit they may be from the best
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Trial:
     ids: Ids  # the whole prompt
     drop: float  # in the answer's score
     prediction: int  # in place of the target's token that falls most
+    kinship: float  # the cosine between the prediction and that token
     changes_answer: bool
     strain: float  # how much less likely the swap and the next few tokens are than the prompt's own
     rivals: float  # the share of the model's other likely answers that are of the target's kind
@@ -40,14 +43,19 @@ class Trial:
 
     @property
     def merit(self) -> float:
+        """In nats. A drop beyond a few makes the pair no better."""
         return min(self.drop, 4.0) + 4.0 * self.rivals - max(self.strain, 0.0)
 
 
 def best(trials: Sequence[Trial]) -> list[Trial]:
-    """The natural swaps, or if there are none, any that change the answer. None is much worse than the first."""
+    """The natural swaps, or if there are none, any that change the answer. None is much worse than the best.
+
+    The first is the one that is shown in full, so it is the one whose prediction is most like the target.
+    """
     usable = [trial for trial in trials if trial.is_natural] or [trial for trial in trials if trial.changes_answer]
     usable.sort(key=lambda trial: -trial.merit)
-    return [trial for trial in usable[:KEPT] if trial.merit > usable[0].merit - 4.0]
+    kept = [trial for trial in usable[:KEPT] if trial.merit > usable[0].merit - MERIT_RANGE]
+    return sorted(kept, key=lambda trial: -round(trial.kinship, 2))
 
 
 def _window(spans: Sequence[range], length: int) -> list[int]:
@@ -101,7 +109,8 @@ class Swapper:
         drop, beaten = self.own.score - outcome.score, bool(self.scorer.row.versus) and outcome.score < 0
         changes = drop >= LEAST_DROP and (prediction not in target or beaten)
         rivals = self._rivals_share(outcome.answer[i], target, swap) if changes else 0.0
-        return Trial(swap, ids, drop, prediction, changes, strain, rivals, word.positions[-1] < self.last)
+        kinship = float((self.neighbours.directions([prediction]) @ self.neighbours.directions(target).T).max())
+        return Trial(swap, ids, drop, prediction, kinship, changes, strain, rivals, word.positions[-1] < self.last)
 
     def _rivals_share(self, log_p: Tensor, target: Sequence[int], swap: Ids) -> float:
         """Of the probability of the top tokens beside the target, the share of those of its kind: they have its form,
