@@ -229,7 +229,7 @@ def test_the_scatter_names_every_head_of_a_small_model():
 def test_a_deep_model_folds_and_lights_only_the_set():
     source = pa.render(pa.expand("80x4", "40.2")).source
     assert "layers L = 0 to 39" in source
-    assert set(re.findall(r'BGCOLOR="#cfe5f7"[^>]*><FONT[^>]*>([^<]*)', source)) == {"tok", "40.2", "logits"}
+    assert set(re.findall(r'BGCOLOR="#e6dcf5"[^>]*><FONT[^>]*>([^<]*)', source)) == {"tok", "40.2", "logits"}
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

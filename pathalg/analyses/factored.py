@@ -13,7 +13,7 @@ from pathalg.analyses.result import ModelResult, Summarised
 from pathalg.errors import PathalgError
 from pathalg.isolation import plain_torch
 from pathalg.rendering import charts
-from pathalg.rendering.style import POSITIVE
+from pathalg.rendering.style import UNSIGNED
 from pathalg.rendering.table import Table
 from pathalg.rendering.views import Plot
 from pathalg.text import number
@@ -59,7 +59,7 @@ class MatrixSummary(ModelResult):
 
     def _spectrum(self) -> Figure:
         figure, axes = charts.new_figure(2.8, "".join(self.notes[:1]))
-        axes.plot(self.singular_values, ".-", color=POSITIVE)
+        axes.plot(self.singular_values, ".-", color=UNSIGNED)
         axes.set(xlabel="index", ylabel="singular value", ylim=(0, None))
         return figure
 

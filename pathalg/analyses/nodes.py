@@ -139,7 +139,10 @@ class Nodes(RunResult):
 
     def _bars(self) -> Figure:
         names, values = ([node[key] for node in self._shown()] for key in ("node", "value"))
-        return charts.bars(names, values, "sum of the paths through it", self._titled("The largest nodes"))
+        errors = [node.get("standard_error") for node in self._shown()]
+        return charts.bars(
+            names, values, "sum of the paths through it", self._titled("The largest nodes"), errors=errors
+        )
 
     views: ClassVar = {"map": Plot(_map), "heads": Plot(_by_head), "positions": Plot(_by_position), "bars": Plot(_bars)}
 

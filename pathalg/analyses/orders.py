@@ -31,7 +31,7 @@ from pathalg.model.rules import FROZEN
 from pathalg.progress import track
 from pathalg.questions.reader import single_prompt, text_windows
 from pathalg.rendering import charts
-from pathalg.rendering.style import FAINT, INK, POSITIVE
+from pathalg.rendering.style import FAINT, INK, UNSIGNED
 from pathalg.rendering.table import Table
 from pathalg.rendering.views import Plot
 from pathalg.text import counted, token_line
@@ -88,7 +88,7 @@ class Orders(ModelResult):
     def _bars(self) -> Figure:
         figure, axes = charts.new_figure(2.8, "Loss with the paths up to each order")
         names = ["none\n(uniform)", *map(str, range(len(self.losses)))]
-        drawn = axes.bar(names, [self.uniform_loss, *self.losses], color=[FAINT] + [POSITIVE] * len(self.losses))
+        drawn = axes.bar(names, [self.uniform_loss, *self.losses], color=[FAINT] + [UNSIGNED] * len(self.losses))
         axes.bar_label(drawn, fmt="%.2f" if len(names) < 9 else "%.1f", fontsize=8)
         axes.axhline(
             self.model_loss, color=INK, linestyle=":", linewidth=1, label=f"whole model: {self.model_loss:.2f}"

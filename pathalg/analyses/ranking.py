@@ -258,7 +258,8 @@ class Ranking(RunResult):
     def _waterfall(self) -> Figure:
         labels = [*(str(row.path) for row in self), "all other paths"]
         values = [*(row.value for row in self), self.remainder]
-        return charts.bars([*labels, "total"], [*values, self.total], self.question.explained(), "", accumulate=True)
+        errors, axis = [row.standard_error for row in self], self.question.explained()
+        return charts.bars([*labels, "total"], [*values, self.total], axis, accumulate=True, errors=errors)
 
     views: ClassVar = {"circuit": CircuitDiagram(_circuit), "waterfall": Plot(_waterfall)}
 

@@ -17,7 +17,7 @@ from pathalg.questions.spacing import answers_after, joins_space, with_space
 from pathalg.questions.tables import RawRow
 from pathalg.questions.tables.cells import is_id, plain
 from pathalg.questions.tables.padding import padding_in, unpadded
-from pathalg.text import quoted
+from pathalg.text import quoted, readable
 
 
 class Reader:
@@ -217,7 +217,8 @@ class Reader:
 
     def describe(self, answer: Answer) -> str:
         if len(answer[0]) == 1:
-            return " then ".join(self.spell(tokens, "") for tokens in answer)
+            pieces = readable(self.model.tokens(token for (token,) in answer))  # a character's bytes are one piece
+            return " then ".join(quoted(piece.text) for piece in pieces)
         more = f" and {len(answer[0]) - 4} more" if len(answer[0]) > 4 else ""
         return f"{{{self.spell(answer[0][:4], ', ')}{more}}}"
 

@@ -18,6 +18,8 @@ from pathalg.text import counted
 
 UNFOLDED, MAX_STAGES, BOXES_IN_ROW = 3, 60, 9
 GAP, STAGE_HEIGHT, CELL_WIDTH, CELL_HEIGHT = 44, 40, 42, 26  # points
+ROOMY = 4  # stages; with more, each is drawn as one low row, so that a deep model fits a page
+BOXES_IN_LOW_ROW, LOW_CELL_HEIGHT = 16, 19
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,9 @@ def architecture(paths: PathSet, caption: bool) -> graphviz.Digraph:
         dot.graph_attr["label"] = style.caption(
             [f"{graph.shape.name}, {graph.rule} rule", counted(paths.count(), "path") + subset], width=48
         )
-    drawing = _Drawing(dot, paths, highlight)
+    drawing = _Drawing(dot, paths, highlight, is_low=drawn > ROOMY)
     drawing.end("in", [str(source) for source in graph.stages[0].sources], set(map(str, lit[0].sources)), "embed")
+    drawing.y += 14 * drawing.is_low
     for run in runs:
         bottom = drawing.y
         for n in stages[run[0]]:
@@ -65,13 +68,10 @@ def architecture(paths: PathSet, caption: bool) -> graphviz.Digraph:
         side = table(
             [[cell("", width=5, height=int(drawing.y - bottom - 8), border=1, sides="LTB", color=style.MUTED)]]
         )
-        dot.node(f"b{run[0]}", f"<{side}>", pos=f"-20,{(bottom + drawing.y) / 2 + 14:.0f}!")
+        middle = (bottom + drawing.y) / 2 + (7 if drawing.is_low else 14)
+        dot.node(f"b{run[0]}", f"<{side}>", pos=f"-20,{middle:.0f}!")
         text = f"layer {run[0]}" if len(run) == 1 else f"layers L = {run[0]} to {run[-1]}"
-        dot.node(
-            f"l{run[0]}",
-            f"<{small(text, 12)}>",
-            pos=f"{-30 - 3.2 * len(text):.0f},{(bottom + drawing.y) / 2 + 14:.0f}!",
-        )
+        dot.node(f"l{run[0]}", f"<{small(text, 12)}>", pos=f"{-30 - 3.2 * len(text):.0f},{middle:.0f}!")
     drawing.y += 40
     reached = {"logits"} if highlight and paths else set()
     drawing.end(
@@ -100,13 +100,14 @@ def _in_any_layer(node: Node) -> Node:
 class _Drawing:
     """The stream runs up the line x = 0, and each stage's components stand to its right."""
 
-    def __init__(self, dot: graphviz.Digraph, paths: PathSet, highlight: bool) -> None:
+    def __init__(self, dot: graphviz.Digraph, paths: PathSet, highlight: bool, is_low: bool) -> None:
         self.dot, self.graph, self.highlight = (
             dot,
             lower(paths.graph.shape, paths.graph.rule, paths.graph.extras),
             highlight,
         )
         self.y, self.last = 0.0, "in:p0:n"
+        self.is_low, self.cell_height = is_low, LOW_CELL_HEIGHT if is_low else CELL_HEIGHT
 
     def end(self, name: str, texts: list[str], lit: set[str], role: str) -> None:
         cells = [self._box(text, text in lit, style.END, 54, port=f"p{i}") for i, text in enumerate(texts)]
@@ -125,33 +126,38 @@ class _Drawing:
             )
             for node in (*nodes, *stage.sources)
         ]
-        across = ceil(len(boxes) / ceil(len(boxes) / max(BOXES_IN_ROW, isqrt(2 * len(boxes)))))
+        most = BOXES_IN_LOW_ROW + 1 if self.is_low else max(BOXES_IN_ROW, isqrt(2 * len(boxes)))  # and a bias
+        across = ceil(len(boxes) / ceil(len(boxes) / most))
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
-        width, height = across * (CELL_WIDTH + 3) + 5, len(rows) * (CELL_HEIGHT + 3) + 5
-        fork, join, x = self.y + 30, self.y + 30 + height + STAGE_HEIGHT, GAP + width / 2
+        width, height = across * (CELL_WIDTH + 3) + 5, len(rows) * (self.cell_height + 3) + 5
+        fork = self.y + (13 if self.is_low else 30)
+        join, x = fork + height + (-8 if self.is_low else STAGE_HEIGHT), GAP + width / 2
+        turn = GAP if self.is_low else x  # a low row is read and written at its side
         label = table(rows, cellspacing=3, cellpadding=0, border=1, color=style.FAINT)
         self.dot.node(f"s{n}", f"<{label}>", pos=f"{x:.0f},{(fork + join) / 2:.0f}!")
-        for name, at in ((f"f{n}", (0, fork)), (f"r{n}", (x, fork)), (f"w{n}", (x, join))):
+        for name, at in ((f"f{n}", (0, fork)), (f"r{n}", (turn, fork)), (f"w{n}", (turn, join))):
             self.dot.node(name, "", shape="point", width="0.001", style="invis", pos=f"{at[0]:.0f},{at[1]:.0f}!")
-        self.dot.node(
-            f"j{n}", "+", shape="circle", width="0.24", fixedsize="true", color=style.MUTED, pos=f"0,{join:.0f}!"
-        )
+        size = {"width": "0.17" if self.is_low else "0.24", "fixedsize": "shape"}
+        self.dot.node(f"j{n}", "+", shape="circle", color=style.MUTED, pos=f"0,{join:.0f}!", **size)
         read, written = bool(lit.crossed), bool(lit.crossed or lit.sources)
         self.line(self.last, f"f{n}", lit.skip or read)
-        self.line(f"f{n}", f"j{n}", lit.skip, arrow=True)
+        self.line(f"f{n}", f"j{n}", lit.skip, arrow=not self.is_low)
         if stage.steps:
-            self.line(f"f{n}", f"r{n}", read)
-            self.line(f"r{n}", f"s{n}", read, arrow=True)
+            self.line(f"f{n}", f"r{n}", read, arrow=self.is_low)
+        if not self.is_low:
+            self.line(f"s{n}", f"w{n}", written)
+            if stage.steps:
+                self.line(f"r{n}", f"s{n}", read, arrow=True)
         named = dict.fromkeys(port for node in nodes if len(ports := self.graph.ports(node)) > 1 for port in ports)
         if named:
             entered = " ".join(style.port_label(port) for port in named if port in (lit.ports or named))
-            self.dot.node(f"p{n}", f"<{small(entered, 12)}>", pos=f"{x + 26:.0f},{fork + 6:.0f}!")
-        self.line(f"s{n}", f"w{n}", written)
+            beside = (GAP + width + 26, (fork + join) / 2) if self.is_low else (x + 26, fork + 6)
+            self.dot.node(f"p{n}", f"<{small(entered, 12)}>", pos=f"{beside[0]:.0f},{beside[1]:.0f}!")
         self.line(f"w{n}", f"j{n}", written, arrow=True)
         self.y, self.last = join, f"j{n}"
 
     def line(self, tail: str, head: str, lit: bool, arrow: bool = False) -> None:
-        colour = style.POSITIVE if lit else style.FAINT if self.highlight else style.MUTED
+        colour = style.UNSIGNED if lit else style.FAINT if self.highlight else style.MUTED
         self.dot.edge(
             tail, head, color=colour, penwidth="2.4" if lit else "1.2", arrowhead="normal" if arrow else "none"
         )
@@ -159,10 +165,17 @@ class _Drawing:
     def _box(self, text: str, lit: bool, fill: str, width: int = CELL_WIDTH, **attributes: str) -> str:
         dim = self.highlight and not lit
         look = {
-            "color": style.POSITIVE if lit else style.FAINT if dim else style.MUTED,
+            "color": style.UNSIGNED if lit else style.FAINT if dim else style.MUTED,
             "bgcolor": style.LIT if lit else fill,
         }
         content = small(text, min(13, int(1.8 * width / len(text))), style.MUTED if dim else style.INK)
         return cell(
-            content, border=1, width=width, height=CELL_HEIGHT, fixedsize="TRUE", cellpadding=0, **look, **attributes
+            content,
+            border=1,
+            width=width,
+            height=self.cell_height,
+            fixedsize="TRUE",
+            cellpadding=0,
+            **look,
+            **attributes,
         )

@@ -32,6 +32,25 @@ def differences(
 
 
 def question_caption(question: Question, total: float) -> list[str]:
+    return [*_inputs(question), f"{unbroken_quotes(question.explained())}: {short_number(total)}"]
+
+
+def plot_caption(result: object, label: str) -> list[str]:
+    """The model and the question of any result that has them, or of each of two that it compares. The answers are
+    named unless the plot's own `label` does that."""
+    held = (getattr(result, name, None) for name in ("question", "first", "second"))
+    questions = [q for one in held if isinstance(q := getattr(one, "question", one), Question)]
+    if not questions:
+        return [visible(model)] if isinstance(model := getattr(result, "model", None), str) else []
+    lines = []
+    for question in questions:
+        answers = f"target: {question.target}" + f", versus {question.versus}" * bool(question.versus)
+        is_named = not question.target or question.averaged() in " ".join(label.split())
+        lines += [*_inputs(question), *[unbroken_quotes(answers)] * (not is_named)]
+    return list(dict.fromkeys(lines))
+
+
+def _inputs(question: Question) -> list[str]:
     def shortened(run: str) -> str:
         """A long prompt keeps its end, which is what the model continues."""
         text = as_typed(question.own_tokens(run))
@@ -44,7 +63,7 @@ def question_caption(question: Question, total: float) -> list[str]:
         changes = dict.fromkeys(differences(question.tokens, question.baseline_tokens, copies))
         few = ", ".join(f"{quoted(b)} for {quoted(a)}" for a, b in changes)
         lines.append(f"baseline: {unbroken_quotes(few) if 0 < len(few) <= LONGEST_PROMPT else shortened('baseline')}")
-    return [*lines, f"{unbroken_quotes(question.explained())}: {short_number(total)}"]
+    return lines
 
 
 def share_caption(question: Question, what: str, drawn: float, total: float) -> list[str]:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from pathalg import files
 from pathalg.errors import PathalgError
 from pathalg.model.nodes import Node
-from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, PNG_DPI, POSITIVE
+from pathalg.rendering.style import FAINT, INK, MUTED, NEGATIVE, PNG_DPI, POSITIVE, UNSIGNED
 from pathalg.text import token_labels, visible
 from pathalg.types import File
 
@@ -41,6 +41,7 @@ SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,
 }
 WIDTH, MAX_BARS, MAX_TICKS = 4.8, 200, 64
+LINE_HEIGHT, LETTERS_IN_INCH = 0.15, 13
 
 
 @contextmanager
@@ -55,7 +56,9 @@ def colour_map(signed: bool) -> Colormap:
     """White is zero."""
     from matplotlib.colors import LinearSegmentedColormap
 
-    return LinearSegmentedColormap.from_list("pathalg", [NEGATIVE] * signed + ["white", POSITIVE])
+    return LinearSegmentedColormap.from_list(
+        "pathalg", [NEGATIVE, "white", POSITIVE] if signed else ["white", UNSIGNED]
+    )
 
 
 def empty_figure(width: float, height: float) -> Figure:
@@ -83,6 +86,22 @@ def new_figure(height: float, title: str, width: float = WIDTH) -> tuple[Figure,
     return figure, axes
 
 
+def add_caption(figure: Figure, lines: Sequence[str]) -> None:
+    """Under all else, so that the plot can stand alone."""
+    folded = [part for line in lines for part in _folded(line, figure.get_figwidth())]
+    if folded:
+        above = [label, ""] if (label := figure.get_supxlabel()) else []
+        figure.supxlabel("\n".join([*above, *folded]), fontsize=9)
+        figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * (len(folded) + bool(above)))
+
+
+def _folded(text: str, inches: float) -> list[str]:
+    """A no-break space keeps a quoted token whole."""
+    spelt = "\xa0".join(map(drawable, text.split("\xa0")))
+    lines = textwrap.wrap(spelt, int(LETTERS_IN_INCH * inches), max_lines=3, placeholder=" …")
+    return [line.replace("\xa0", " ") for line in lines]
+
+
 def remove_title(figure: Figure) -> None:
     """The titles of several panels stay, since they tell the panels apart."""
     titled = [axes for axes in figure.axes if axes.get_title()]
@@ -94,16 +113,28 @@ def remove_title(figure: Figure) -> None:
 
 @plot_style()
 def bars(
-    labels: Sequence[str], values: Sequence[float], axis: str, title: str = "", accumulate: bool = False
+    labels: Sequence[str],
+    values: Sequence[float],
+    axis: str,
+    title: str = "",
+    accumulate: bool = False,
+    errors: Sequence[float | None] = (),
 ) -> Figure:
-    """With `accumulate` each bar starts where the last one ended, and the final one is their total."""
+    """With `accumulate` each bar starts where the last one ended, and the final one is their total. `errors` are the
+    standard errors of the values that have one."""
     figure, axes = _labelled_rows(labels, 0.19, axis, title)
     starts = [sum(values[:i]) if accumulate and i < len(values) - 1 else 0 for i in range(len(values))]
     colours = [POSITIVE if value >= 0 else NEGATIVE for value in values]
     drawn = axes.barh(
         range(len(labels)), values, left=starts, color=[*colours[:-2], FAINT, MUTED] if accumulate else colours
     )
-    _write_values(axes, list(drawn), values)
+    known = {i: error for i, error in enumerate(errors) if error is not None}
+    if known:
+        ends = [starts[i] + values[i] for i in known]
+        look: dict[str, Any] = {"fmt": "none", "ecolor": INK, "elinewidth": 0.8, "capsize": 2}
+        axes.errorbar(ends, list(known), xerr=list(known.values()), **look)
+        figure.supxlabel(f"{figure.get_supxlabel()}\nWhiskers are one standard error over rows.", fontsize=9)
+    _write_values(axes, list(drawn), values, known)
     return figure
 
 
@@ -119,9 +150,9 @@ def paired_bars(
     """Two bars for each label, the first above the second."""
     figure, axes = _labelled_rows(labels, 0.32, axis, title)
     rows = range(len(labels))
-    upper = axes.barh([row - 0.2 for row in rows], first, 0.4, color=POSITIVE)
+    upper = axes.barh([row - 0.2 for row in rows], first, 0.4, color=MUTED)
     lower = axes.barh([row + 0.2 for row in rows], second, 0.4, color=FAINT)
-    _write_values(axes, [*upper, *lower], [*first, *second])
+    _write_values(axes, [*upper, *lower], [*first, *second], {})
     if labels:
         keys = [drawable(name[:40]) for name in names]
         axes.legend([upper[0], lower[0]], keys, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
@@ -141,14 +172,14 @@ def _labelled_rows(labels: Sequence[str], row_height: float, axis: str, title: s
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.axvline(0, color=INK, linewidth=0.6)
-    figure.supxlabel(drawable(axis[:75]), fontsize=9)
+    figure.supxlabel("\n".join(_folded(axis, width)), fontsize=9)
     return figure, axes
 
 
-def _write_values(axes: Axes, drawn: Sequence[Any], values: Sequence[float]) -> None:
-    for bar, value in zip(drawn, values, strict=True):
+def _write_values(axes: Axes, drawn: Sequence[Any], values: Sequence[float], errors: Mapping[int, float]) -> None:
+    for i, (bar, value) in enumerate(zip(drawn, values, strict=True)):
         bar.sticky_edges.x.clear()
-        end = (bar.get_x() + max(0, value), bar.get_y() + bar.get_height() / 2)
+        end = (bar.get_x() + max(0, value + errors.get(i, 0)), bar.get_y() + bar.get_height() / 2)
         axes.annotate(f"{value:+.3g}", end, (3, 0), textcoords="offset points", va="center", fontsize=8)
     low, high = axes.get_xlim()
     axes.set_xlim(low, high + 0.22 * (high - low))

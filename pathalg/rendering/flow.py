@@ -8,7 +8,8 @@ import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.model.graph import Graph, graph_of
-from pathalg.model.nodes import Logits, Node, Path, Position
+from pathalg.model.kinds import HEAD, MLP
+from pathalg.model.nodes import REST, Logits, Node, Path, Position
 from pathalg.paths.automaton import Reader
 from pathalg.rendering import style
 from pathalg.rendering.axis import TokenAxis
@@ -25,7 +26,8 @@ Link = tuple[Place, Place, str]  # sender, reader and port
 THINNEST, THICKEST = 0.7, 9.0  # points
 ROW_HEIGHT, TALLEST_ROW, HEIGHT = 72, 130, 440  # points: few rows spread out, up to this height in all
 NODE_WIDTH, PORT_WIDTH, LETTER = 92, 15, 7.2  # points, where nodes stand over tokens
-OTHER_PORTS = {"": "the main input", "g": "a gate", "r": "a router"}
+OTHER_PORTS = {"": "the main input", "g": "a gate", "x": "the experts' input", "r": "a router"}
+FAMILIAR = (HEAD, MLP)  # kinds of node that need no line in the legend
 ENCLOSURE = {"style": "rounded", "color": style.MUTED, "penwidth": "0.8"}
 NAME_WIDTH, NAME_HEIGHT = 44, 26  # points, for an MLP's name beside or under its units
 
@@ -101,7 +103,7 @@ class Flow:
                 self.ids[reader],
                 id=f"e{i}",
                 **routes.get((sender, reader, port), {}),
-                color=(style.POSITIVE if value >= 0 else style.NEGATIVE) + "d9",
+                color=(style.NEGATIVE if value < 0 else style.POSITIVE if self.signed else style.UNSIGNED) + "d9",
                 style="solid" if value >= 0 else "dashed",
                 penwidth=f"{self._width(value):.1f}",
                 arrowhead="none",
@@ -248,11 +250,15 @@ class Flow:
             cell(small("lowers;", 11)),
         ]
         rows = [style.centred([*signs * self.signed, widest])]
-        if self.ports:
-            rows.append(small("Read upward. An edge enters a head by its query, key or value.", 11))
         drawn = {port for place in self.ids for port in self._ports(place)}
+        heads = " An edge enters a head by its query, key or value." * ("q" in drawn)
+        rows.append(small(f"Read upward.{heads}", 11))
         if others := [f"{port_label(port)}: {meaning}" for port, meaning in OTHER_PORTS.items() if port in drawn]:
             rows.append(small(f"{'; '.join(others)}.", 11))
+        nodes = (node for node, _ in reversed(self.ids) if isinstance(node, Node) and node.index != REST)
+        examples = {node.kind: node for node in nodes if node.kind not in FAMILIAR and node.kind.role != "input"}
+        if named := [f"{node}: {kind.noun}" for kind, node in examples.items()]:
+            rows.append(small(f"{'; '.join(named)}.", 11))
         return rows
 
     def _key(self) -> list[str]:

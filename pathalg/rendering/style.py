@@ -17,7 +17,7 @@ UNSIGNED, LIT = "#7a4fb3", "#e6dcf5"  # for what has no sign: attention, a norm,
 INK, MUTED, FAINT = "#1f2328", "#656d76", "#c9ced4"
 HEAD, MLP, END, BAND = "#ffffff", "#eceff2", "#fff6d9", "#f3f5f7"  # END is for the input and the output
 GROUPS = ("#c4ebcf", "#f9cfe3", "#b9ebe4", "#dfec9f", "#f6c6c6", "#d9cdbd", "#edc9f0", "#b7d3b0")  # the user's names
-PORTS = {"q": "query", "k": "key", "v": "value", "g": "gate", "r": "router"}
+PORTS = {"q": "query", "k": "key", "v": "value", "g": "gate", "r": "router", "x": "experts' input"}
 FONT = "Helvetica"
 PNG_DPI = 144
 

@@ -64,14 +64,14 @@ def expansion(paths: PathSet, caption: bool) -> graphviz.Digraph:
 
 def _chain(dot: graphviz.Digraph, name: str, path: Path, x: float, bottom: float, top: float) -> None:
     texts = [*str(path).split(), "logits"]
-    fills = [style.END, *(style.LIT if step.node.is_head else style.MLP for step in path.steps), style.END]
+    fills = [style.END, *(style.fill(step.node) for step in path.steps), style.END]
     for i, (text, fill) in enumerate(zip(texts, fills, strict=True)):
         box = table(
             [[cell(small(text, 13, style.INK), width=48)]], border=1, style="rounded", color=style.MUTED, bgcolor=fill
         )
         dot.node(f"{name}n{i}", f"<{box}>", pos=f"{x:.0f},{bottom + (top - bottom) * i / (len(texts) - 1):.0f}!")
         if i:
-            dot.edge(f"{name}n{i - 1}", f"{name}n{i}", color=style.POSITIVE, penwidth="1.6")
+            dot.edge(f"{name}n{i - 1}", f"{name}n{i}", color=style.UNSIGNED, penwidth="1.6")
 
 
 def _lines(formula: str) -> list[str]:

@@ -29,12 +29,15 @@ class Plot:
 
     def draw(self, result: object, file: File | None, names: object, caption: bool) -> Figure:
         from pathalg.rendering import charts
+        from pathalg.rendering.captions import plot_caption
 
         if names:
             raise PathalgError(NO_NAMES)
         with charts.plot_style():
             figure = self.build(result)
-            if not caption:
+            if caption:
+                charts.add_caption(figure, plot_caption(result, figure.get_supxlabel()))
+            else:
                 charts.remove_title(figure)
             if file is not None:
                 charts.save_figure(figure, file)

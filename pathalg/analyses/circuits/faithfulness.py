@@ -15,7 +15,7 @@ from pathalg.engine.edges import EdgeTable
 from pathalg.engine.replacements import Replacement
 from pathalg.engine.run import Run
 from pathalg.rendering import charts
-from pathalg.rendering.style import FAINT, NEGATIVE, POSITIVE
+from pathalg.rendering.style import FAINT, MUTED, UNSIGNED
 from pathalg.rendering.table import Table
 from pathalg.rendering.views import Plot
 from pathalg.types import Record
@@ -105,8 +105,8 @@ class Faithfulness(RunResult):
         figure, axes = charts.new_figure(3, "Faithfulness by real patching")
         shares = [100 * point.share for point in self.points]
         axes.axhline(1, color=FAINT, linewidth=1)
-        axes.plot(shares, [p.faithfulness for p in self.points], "o-", color=POSITIVE, label="top edges")
-        axes.plot(shares, [p.random for p in self.points], "s--", color=NEGATIVE, label="random edges", markersize=4)
+        axes.plot(shares, [p.faithfulness for p in self.points], "o-", color=UNSIGNED, label="top edges")
+        axes.plot(shares, [p.random for p in self.points], "s--", color=MUTED, label="random edges", markersize=4)
         axes.set(xscale="log", xlabel="edges kept (%)", ylabel="share of the change recovered")
         axes.set_xticks(shares, [f"{share:g}" for share in shares])
         axes.minorticks_off()

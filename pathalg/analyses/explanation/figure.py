@@ -43,7 +43,7 @@ def figure(
     boxes = [
         Box(
             name=group.name,
-            role="" if len(group.name) > 2 and " " not in group.label else group.label,  # a name says more than "heads"
+            role=_role(group),
             members=group.members,
             position=group.slot,
             depth=group.depth,
@@ -68,6 +68,13 @@ def figure(
     copies = [question.copies(run) for run in question.alignment or ()]
     texts = question.tokens, changed, question.baseline_tokens, output, lines if caption else []
     return draw(boxes, arrows, *texts, copies, direction=1 if explanation.scale >= 0 else -1, one_column=one_column)
+
+
+def _role(group: Group) -> str:
+    """A name that the user gave says more than "heads" does."""
+    if group.port == "r":
+        return "routers" if len(group.members) > 1 else "router"
+    return "" if len(group.name) > 2 and " " not in group.label else group.label
 
 
 def _labelled(box: Box, named: dict[str, str]) -> Box:

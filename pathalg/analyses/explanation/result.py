@@ -273,8 +273,9 @@ class Explanation(RunResult):
         from pathalg.rendering import charts
 
         labels = [*(printing.route_label(self, route) for route in self.routes), "all other routes", "total"]
-        values = [*(route.value for route in self.routes), self.remainder, self.total]
-        return charts.bars(labels, values, self.question.explained(), self._group_key(), accumulate=True)
+        values = [*(route.value for route in self.routes), self.remainder if self.has_remainder else 0.0, self.total]
+        errors = [*(route.standard_error for route in self.routes), None, self.standard_error]
+        return charts.bars(labels, values, self.question.explained(), self._group_key(), accumulate=True, errors=errors)
 
     def _group_key(self) -> str:
         """Each group's largest members, two groups to a line."""

@@ -49,7 +49,7 @@ const GLOSSARY = [
   ["chance", "With no baseline, the score at equal logits. It is a constant, which the other paths climb from."],
   ["9.6, 9.6:q", "Head 6 of layer 9, counting from 0. After the colon is its port: query, key, value, or g for a gate."],
   ["m0, m0.12", "The MLP of layer 0, and its neuron 12."],
-  ["m5.e3, m5:r", "Where layer 5's MLP is a mixture: its expert 3, and the way in by its router."],
+  ["m5.e3, m5:r", "Where layer 5's MLP is a mixture: its expert 3, and the way in by its router. m5:x is the experts' input."],
   ["s5", "Layer 5's mixer, where that is not attention: a state space, linear attention or a convolution."],
   ["f6.47, f6.rest", "Feature 47 of the dictionary at layer 6, and all that the dictionary misses."],
   ["b3, bm3, bU", "The biases of layer 3's attention, of its MLP, and of the output."],

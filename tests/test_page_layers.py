@@ -1,0 +1,37 @@
+"""The page of models that have experts, routers, other mixers and gated heads."""
+
+import pytest
+import shrunken
+import tiny
+from page import assert_is_readable, assert_offers_are_true, figures, in_python, shown, texts
+
+import pathalg as pa
+
+pytestmark = pytest.mark.xdist_group("page")
+
+
+def test_experts_routers_mixers_and_gates_have_boxes_and_details(visit):
+    run = pa.trace(shrunken.oracle("qwen3_next"), tiny.IDS[:6], 5, 1, tiny.OTHER[:6])
+    page = visit(pa.report(run, paths="through m0.e_", top=6, groups=3).html)
+    assert_is_readable(page)
+    assert {"x", "r"} & set(texts(page, '#stage [data-name^="m0.e"] text'))
+    expert = page.locator('#stage [data-name^="m0.e"]').first
+    name = expert.get_attribute("data-name")
+    expert.click()
+    assert f"expert {name[-1]} of the mixture of layer 0" in page.inner_text("#detail h2")
+    assert figures(page, "#detail .figure") == shown([pa.evaluate(run, f"through {name}")])
+    page.locator("#detail").get_by_role("button", name="m0", exact=True).click()
+    assert {text.partition("@")[0] for text in texts(page, "#ports code")} == {"m0:x", "m0:r"}
+    assert all(text.startswith(("m0.e", "m0.shared")) for text in texts(page, "#parts code"))
+    page.click("#reset")
+    page.locator('#stage [data-name="s0"]').click()
+    assert "the mixer of layer 0" in page.inner_text("#detail h2")
+    assert assert_offers_are_true(page, in_python(run))["nodes"] > 3
+
+
+def test_a_model_with_no_heads_has_a_page(visit):
+    run = pa.trace(shrunken.oracle("mamba"), tiny.IDS[:6], 5, 1, tiny.OTHER[:6])
+    page = visit(pa.report(run, top=3).html)
+    assert figures(page, "#routes tbody td.value") == shown(route.value for route in pa.explain(run).routes)
+    assert "mixer" in page.inner_text("#groups")
+    assert_is_readable(page)
