@@ -19,7 +19,7 @@ from pathalg.text import counted
 UNFOLDED, MAX_STAGES, BOXES_IN_ROW = 3, 60, 9
 GAP, STAGE_HEIGHT, CELL_WIDTH, CELL_HEIGHT = 44, 40, 42, 26  # points
 ROOMY = 4  # stages; with more, each is drawn as one low row, so that a deep model fits a page
-BOXES_IN_LOW_ROW, LOW_CELL_HEIGHT = 16, 19
+BOXES_IN_LOW_ROW, LOW_CELL = 16, (39, 19)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ class _Drawing:
             highlight,
         )
         self.y, self.last = 0.0, "in:p0:n"
-        self.is_low, self.cell_height = is_low, LOW_CELL_HEIGHT if is_low else CELL_HEIGHT
+        self.is_low = is_low
+        self.cell_width, self.cell_height = LOW_CELL if is_low else (CELL_WIDTH, CELL_HEIGHT)
 
     def end(self, name: str, texts: list[str], lit: set[str], role: str) -> None:
         cells = [self._box(text, text in lit, style.END, 54, port=f"p{i}") for i, text in enumerate(texts)]
@@ -123,13 +124,14 @@ class _Drawing:
                 f"{node.kind.letter}{layer}" + f".{node.index}" * (node.kind.numbers == 2),
                 _in_any_layer(node) in lit.crossed | lit.sources,
                 style.fill(node),
+                self.cell_width,
             )
             for node in (*nodes, *stage.sources)
         ]
         most = BOXES_IN_LOW_ROW + 1 if self.is_low else max(BOXES_IN_ROW, isqrt(2 * len(boxes)))  # and a bias
         across = ceil(len(boxes) / ceil(len(boxes) / most))
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
-        width, height = across * (CELL_WIDTH + 3) + 5, len(rows) * (self.cell_height + 3) + 5
+        width, height = across * (self.cell_width + 3) + 5, len(rows) * (self.cell_height + 3) + 5
         fork = self.y + (13 if self.is_low else 30)
         join, x = fork + height + (-8 if self.is_low else STAGE_HEIGHT), GAP + width / 2
         turn = GAP if self.is_low else x  # a low row is read and written at its side
@@ -162,13 +164,13 @@ class _Drawing:
             tail, head, color=colour, penwidth="2.4" if lit else "1.2", arrowhead="normal" if arrow else "none"
         )
 
-    def _box(self, text: str, lit: bool, fill: str, width: int = CELL_WIDTH, **attributes: str) -> str:
+    def _box(self, text: str, lit: bool, fill: str, width: int, **attributes: str) -> str:
         dim = self.highlight and not lit
         look = {
             "color": style.UNSIGNED if lit else style.FAINT if dim else style.MUTED,
             "bgcolor": style.LIT if lit else fill,
         }
-        content = small(text, min(13, int(1.8 * width / len(text))), style.MUTED if dim else style.INK)
+        content = small(text, min(13, int(1.65 * width / len(text))), style.MUTED if dim else style.INK)
         return cell(
             content,
             border=1,
