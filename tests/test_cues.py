@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import pytest
+import shrunken
 import tiny
 import torch
 import transformers
@@ -70,6 +71,18 @@ def test_the_shortlists_shares_add_up_to_what_blanking_all_the_words_costs(name)
     assert all(found.values())
 
 
+@pytest.mark.parametrize("kind", ["mamba", "mixtral"])
+def test_a_derived_model_has_cues_with_its_own_drops(kind):
+    oracle, ids = shrunken.oracle(kind), [15, 19, 13, 17, 21, 12, 19]
+    own = log_probabilities(oracle, ids)[-1]
+    target, found = int(own.argmax()), pa.cues(pa.trace(oracle, ids))
+    assert found.cues
+    for cue in found.cues:
+        inputs = [(ids, cue.positions), *((swap.baseline, ()) for swap in cue.swaps)]
+        drops = [float(own[target] - log_probabilities(oracle, *given)[-1, target]) for given in inputs]
+        assert [cue.drop, *(swap.drop for swap in cue.swaps)] == pytest.approx(drops, abs=1e-4)
+
+
 def test_ids_with_no_tokenizer_have_cues_and_baselines_of_ids():
     found = pa.cues(pa.trace(tiny.model("gpt2"), tiny.IDS))
     top = int(tiny.logits("gpt2", tiny.IDS)[-1].argmax())
@@ -132,9 +145,10 @@ def test_a_cue_that_cannot_be_used_is_refused(options, message):
         pa.trace("two-layer", SHIP, **options)
 
 
-def test_where_no_word_matters_that_is_said_and_nothing_is_explained():
+@pytest.mark.parametrize("scale", [1e-3, 0.0])
+def test_where_no_word_matters_that_is_said_and_nothing_is_explained(scale):
     state, config = tiny.lens()
-    state["embed.W_E"] = 1e-3 * state["embed.W_E"]
+    state["embed.W_E"] = scale * state["embed.W_E"]
     run = pa.trace(pa.load(state, config=config), tiny.IDS)
     found = pa.cues(run)
     assert (found.cues, found.baselines) == ([], [])

@@ -48,8 +48,8 @@ def test_the_generated_target_is_what_transformers_generates(name):
     assert [target_ids(row) for row in run.rows] == [greedy(name, ids, 5) for ids in prompts]
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_a_pass_that_keeps_no_pattern_gives_transformers_log_probabilities(name):
+@pytest.mark.parametrize("name", ["gpt2", "gemma2/narrow"])
+def test_a_batch_of_unequal_sequences_gives_transformers_log_probabilities(name):
     sequences = [tuple(tiny.IDS), tuple(tiny.OTHER[3:])]
     results = generation.log_probabilities(tiny.model(name).weights(), sequences, [[0, 9], [2, 6]], 10**9)
     for ids, places, ours in zip(sequences, ([0, 9], [2, 6]), results, strict=True):

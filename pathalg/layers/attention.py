@@ -56,13 +56,6 @@ class Attention(Layer):
         tensors["z"], tensors["branch"] = slots.unpack(z), affine(self.weights.o, z.flatten(-2))
         return Cache(self, x, normalise(self.weights.out_norm, tensors["branch"]), tensors, scores=scores)
 
-    def output(self, x: Tensor, slots: Slots) -> Tensor:
-        """Without forming the pattern, which in a long prompt costs more than all the weights."""
-        if slots.runs > 1 or slots.start or slots.flagged:
-            return super().output(x, slots)
-        inputs = {port: self.read(x[None], port, slots) for port in self.projections}
-        return self.write(self.combine(inputs, slots, {port: inputs[port][0, :, :0] for port in "kv"}))[0]
-
     def place(self, x: Tensor, port: str, slots: Slots, run: int | slice, start: int) -> Tensor:
         """Give queries or keys, from the slot `start` on, the positions of a run."""
         if port == "v":

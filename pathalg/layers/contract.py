@@ -266,10 +266,6 @@ class Layer(Component):
     @abstractmethod
     def forward(self, x: Tensor, slots: Slots) -> Cache: ...
 
-    def output(self, x: Tensor, slots: Slots) -> Tensor:
-        """What `forward` writes, for a pass that keeps nothing else."""
-        return self.forward(x, slots).out
-
     @abstractmethod
     def linearise(self, cache: Cache, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
         """`sources` are those that the graph has at this stage."""

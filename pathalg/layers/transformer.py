@@ -61,7 +61,7 @@ def attention_in(network: Network[Tensor], layer: int) -> Attention:
 
 
 def forward(
-    network: Network[Tensor], embedded: Embedded, visit: Visitor | None = None, n_layers: int | None = None
+    network: Network[Tensor], embedded: Embedded, visit: Visitor = lambda caches: None, n_layers: int | None = None
 ) -> Tensor:
     """The residual stream after all layers, or the first `n_layers`, as a packed row. `visit` sees what each stage's
     components did."""
@@ -69,19 +69,15 @@ def forward(
     for stage in network.stages():
         if n_layers is not None and stage[0][0].layer >= n_layers:
             break
-        layers = [sublayer.build(shape, embedded.slots) for shape, sublayer in stage]
-        if visit is None:
-            outputs = [layer.output(x, embedded.slots) for layer in layers]
-        else:
-            visit(caches := [layer.forward(x, embedded.slots) for layer in layers])
-            outputs = [cache.out for cache in caches]
-        x = outputs[0] if stage[0][0].carries else sum(outputs, x)
+        caches = [sublayer.build(shape, embedded.slots).forward(x, embedded.slots) for shape, sublayer in stage]
+        visit(caches)
+        x = caches[0].out if stage[0][0].carries else sum((cache.out for cache in caches), x)
     if not bool(x.square().sum(-1).isfinite().all()):
         raise PathalgError("the forward pass overflows on this input: check the weights, or use float64")
     return x
 
 
-def final_stream(weights: Weights, sequences: Sequence[Sequence[int]], visit: Visitor | None = None) -> Tensor:
+def final_stream(weights: Weights, sequences: Sequence[Sequence[int]], visit: Visitor = lambda caches: None) -> Tensor:
     """[batch, pos, d_model], for one run of ids. Sequences line up at their ends."""
     longest = max(map(len, sequences))
     embedded = embed(weights, [[Tokens.plain(tuple(ids)) for ids in sequences]], [longest - len(s) for s in sequences])

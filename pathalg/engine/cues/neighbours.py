@@ -18,6 +18,7 @@ from pathalg.loading.model import Model
 
 SAMPLE = 8  # tokens for each dimension, from which the covariance is estimated
 SHRINKAGE = 0.01  # of the mean variance, added in every direction
+TINY = 1e-12  # a variance or a length, where all embeddings are the same
 SHORTLIST = 256  # tokens whose cosine is computed exactly
 
 _KNOWN: WeakKeyDictionary[Model, dict[object, tuple[Tensor, Tensor, Tensor]]] = WeakKeyDictionary()
@@ -37,11 +38,11 @@ class Neighbours:
         sample = self.W_E[:: max(1, d_vocab // (SAMPLE * d_model))].to(self.like)
         mean = sample.mean(0)
         covariance = (sample - mean).T @ (sample - mean) / len(sample)
-        covariance.diagonal().add_(SHRINKAGE * covariance.diagonal().mean())
+        covariance.diagonal().add_(SHRINKAGE * covariance.diagonal().mean() + TINY)
         identity = torch.eye(d_model).to(covariance)
         whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False)
         lengths = torch.cat([(part.to(mean) - mean).norm(dim=1) for part in self.W_E.split(512)])
-        return mean, whiten.contiguous(), lengths.clamp(min=1e-12)
+        return mean, whiten.contiguous(), lengths.clamp(min=TINY)
 
     def embeddings(self, tokens: Sequence[int]) -> Tensor:
         return rows_of(self.W_E, torch.tensor(tokens, dtype=torch.long), self.like)
