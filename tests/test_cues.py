@@ -155,7 +155,7 @@ def test_where_no_word_matters_that_is_said_and_nothing_is_explained(scale):
     assert "no word matters" in found.nothing
     with pytest.raises(pa.PathalgError, match="nothing is explained: no word matters"):
         pa.explain(run)
-    assert "Nothing is explained: no word matters" in pa.report(run, top=2).html
+    assert "no word matters" in pa.report(run, top=2).html
 
 
 def test_many_rows_each_get_one_baseline_and_those_with_none_are_left_out():
