@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import tiny
 import torch
+from conftest import hub_model
 from explained import MIXED, pair
 
 import pathalg as pa
@@ -77,7 +78,7 @@ def test_large_values_that_patching_shows_to_be_idle_are_set_aside_and_named():
         for idle in explanation.set_aside:
             assert idle["pattern"] not in [group.pattern for group in explanation.groups]
             moved = [pa.patch(run, f"through {idle['pattern']}", restore=way).effect for way in (False, True)]
-            assert sum(map(abs, moved)) / 2 < abs(run.output) / 5
+            assert max(map(abs, moved)) < abs(run.output) / 5
             if abs(idle["value"]) > abs(run.output) / 5:
                 loud.append("only cancel: they are patched at" in explanation.summary)
     assert loud
@@ -113,6 +114,16 @@ def test_groups_that_back_each_other_up_are_said_to():
     summary = pa.explain(run, names={"keys": "1.0:k", "queries": "1.0:q"}).summary
     assert re.search("is backed up by other parts.*The same holds for", summary)
     assert "only in series" not in summary
+
+
+@pytest.mark.xdist_group("hub")
+def test_copying_a_name_that_gpt2_is_sure_of_is_not_called_explained():
+    """Previous-token heads feed induction heads, and are of no use alone."""
+    prompt = "Dr. Zorblat met Quenthil yesterday. Later that night, Dr. Zor"
+    explanation = pa.explain(pa.trace(hub_model("gpt2"), prompt, "bl", mask="Zorblat"))
+    (previous,) = (group for group in explanation.groups if "4.11" in group.members)
+    assert explanation.verdict == "not borne out"
+    assert f"{previous.name} works only in series" in explanation.summary
 
 
 def test_the_summary_says_what_the_model_says_what_that_rests_on_and_the_route():

@@ -37,7 +37,7 @@ def tested_groups(
 
 
 def is_idle(group: NodeGroup, total: float) -> bool:
-    """Whether its patches are small, and far smaller than its nodes' values. A group that moves the model by much is
-    always kept, so that the verdict sees it."""
-    moved = sum(map(abs, group.patches)) / 2 / abs(total)
+    """Whether both its patches are small, and far smaller than its nodes' values. A group that moves the model by
+    much is always kept, so that the verdict sees it."""
+    moved = max(map(abs, group.patches)) / abs(total)
     return moved < min(DOUBTED, max(LEAST_SHARE / 2, abs(group.claim / total) / FOLD))

@@ -20,7 +20,7 @@ MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
 FEW_MEMBERS = 6
 SIZES = ((3, 8), (2, 8), (1, 8), (1, 5), (1, 3), (0, 3))  # lines about each group's attention, and routes
 MUCH = 0.2  # of the effect, for what lies outside the groups to be described unasked
-LONGEST_HEADING = 2 * COLUMNS - 30  # characters, which fold into two lines
+LONGEST_HEADING = 2 * COLUMNS - 15  # characters, which fold into two lines
 
 
 def screen(explanation: Explanation) -> str:

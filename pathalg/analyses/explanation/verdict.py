@@ -46,7 +46,7 @@ def backed_up(groups: Sequence[Group], total: float) -> list[Group]:
 
 def _one_sided(large: float, small: float, group: Group, total: float) -> bool:
     """Both figures are of a group that adds to the effect. The small one may even be negative."""
-    return group.value / total > 0 and large / total >= max(ONE_SIDED, FOLD * small / total)
+    return group.value / total >= ONE_SIDED and large / total >= max(ONE_SIDED, FOLD * small / total)
 
 
 def opposing(routes: Sequence[float], total: float) -> float:
