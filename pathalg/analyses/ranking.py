@@ -40,6 +40,11 @@ if TYPE_CHECKING:
 
 MAX_TOP = 100_000
 CANCELLING = 5  # times the total, in listed magnitudes
+ALL_ZERO = "Every path of the set is 0, but for rounding error, so none is listed."
+BY_BEAM = (
+    "The total is spread over very many small paths, so the search followed only the most promising. "
+    "Sums over sets say more here than single paths: try explain or nodes."
+)
 
 
 PathRecord = Annotated[
@@ -335,9 +340,10 @@ def rank(
             effects = dict(zip(live, both_ways(contrasted, [contrasted.select(path) for path in live]), strict=True))
             rows = [Ranked(row.path, row.value, row.standard_error, *effects.get(row.path, ())) for row in rows]
 
-    question = run.question
-    if note := _cancelling(rows, float(largest.totals.mean())):
-        question = replace(question, notes=[*question.notes, note])
+    notes = [_cancelling(rows, float(largest.totals.mean())), BY_BEAM if largest.by_beam else None]
+    if not rows and largest.complete and not binding.lattice.empty:
+        notes.append(ALL_ZERO)
+    question = replace(run.question, notes=[*run.question.notes, *filter(None, notes)])
     columns = {str(row.path): largest.by_row[row.path].tolist() if len(run.rows) > 1 else [row.value] for row in rows}
     unlisted = max([largest.threshold, *(abs(largest.means[path]) for path in best[top:])])
     ranking = Ranking(

@@ -6,6 +6,7 @@ estimates it from a few random rows. The proof bounds it from above with d_model
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,6 +38,13 @@ class Bounds(ABC):
     @abstractmethod
     def size(self, products: Tensor) -> Tensor:
         """[unit, slot, n, row] -> [unit, label, n]"""
+
+    @cached_property
+    def class_of_label(self) -> Tensor:
+        """[label]: all slots with one label are in one of the set's classes."""
+        present = self.batch.slots.present[:, self.batch.slots.start :]
+        classes = self.transitions.classes.expand_as(present)[present]
+        return classes.new_zeros(len(self.labels.names)).scatter_(0, self.labels.index[present], classes)
 
     def of_suffixes(self, n: int, states: Tensor, g: Tensor) -> Tensor:
         """[n]: for covectors on the stream after stage n."""
@@ -89,3 +97,10 @@ class Bounds(ABC):
 def unbounded(states: Tensor, like: Tensor) -> Tensor:
     """A bound that passes any threshold, for every state but DEAD."""
     return (states != DEAD).to(like) * (torch.finfo(like.dtype).max / 4)
+
+
+def count_cut(sizes: Sequence[Tensor], count: int) -> float:
+    """The lowest level that at most `count` of the sizes exceed."""
+    if sum(part.numel() for part in sizes) <= count:
+        return 0.0
+    return float(torch.cat([part.flatten() for part in sizes]).topk(count + 1).values[-1])

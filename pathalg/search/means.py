@@ -23,6 +23,8 @@ from pathalg.model.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.positions import Resolution
 from pathalg.progress import counter
+from pathalg.search.beam import BeamSearch
+from pathalg.search.bounds import Bounds
 from pathalg.search.proof import Proof
 from pathalg.search.search import Found, Search
 from pathalg.search.sketch import PROBES, Sketch
@@ -43,11 +45,13 @@ class Reports:
     thresholds: float = 0.0  # of τ in all: no path that was never reported has a larger mean
     complete: bool = True
     exact: bool = True
+    by_beam: bool = False
 
     def add(self, found: Found, share: float) -> None:
         self.thresholds += share * found.threshold
         self.complete &= found.complete
         self.exact &= found.exact
+        self.by_beam |= found.by_beam
         for path, value in found.values.items():
             self.sums[path] += share * value
             self.covered[path] += share * found.threshold
@@ -56,6 +60,7 @@ class Reports:
         self.thresholds += other.thresholds
         self.complete &= other.complete
         self.exact &= other.exact
+        self.by_beam |= other.by_beam
         for path, value in other.sums.items():
             self.sums[path] += value
             self.covered[path] += other.covered[path]
@@ -79,6 +84,7 @@ class LargestMeans:
         self.floor = 0.0  # rounding level
         self.threshold = 0.0  # no path outside `means` is larger
         self.complete = True
+        self.by_beam = False  # in some batch, only the most promising suffixes were followed
 
     def best(self) -> list[Path]:
         """Ties are broken by the text, so that the order never depends on the batches. A value at rounding level
@@ -102,11 +108,18 @@ class LargestMeans:
                 advance()
                 self._settle([], proof_vectors, prove=True)
 
+    def _search(self, bounds: Bounds) -> Search:
+        """A proof never turns to a beam."""
+        roots = bounds.batch.covector[None]
+        if isinstance(bounds, Sketch):
+            return BeamSearch(bounds, roots, self.memory, bounds.rounding_level())
+        return Search(bounds, roots, self.memory)
+
     def _search_only_batch(self, batch: Batch) -> None:
         sketch = Sketch(Transitions(self.binding, batch), batch.labels(self.resolution))
-        found = Search(sketch, batch.covector[None], self.memory).largest(self.k)
+        found = self._search(sketch).largest(self.k)
         self.totals, self.floor = sketch.totals.cpu().double(), found.floor
-        self.threshold, self.complete = found.threshold, found.complete
+        self.threshold, self.complete, self.by_beam = found.threshold, found.complete, found.by_beam
         self._evaluate(found.values, found.exact)
 
     def _proposed(self, shares: list[range]) -> list[Path]:
@@ -115,7 +128,7 @@ class LargestMeans:
         for rows in shares:
             batch = self.executor.batch(rows)
             sketch = Sketch(Transitions(self.binding, batch), batch.labels(self.resolution))
-            proposed.append(Search(sketch, batch.covector[None], self.memory).largest(self.k + self.k // 2 + 2))
+            proposed.append(self._search(sketch).largest(self.k + self.k // 2 + 2))
             if len({path for found in proposed for path in found.values}) >= self.k:
                 break
         proposed = self.executor.ranks.gather(proposed)
@@ -129,7 +142,7 @@ class LargestMeans:
         """
         while True:
             reports = self._pass(candidates, vectors, prove)
-            candidates, self.complete = [], reports.complete
+            candidates, self.complete, self.by_beam = [], reports.complete, reports.by_beam
             fresh = sorted((p for p in reports.sums if p not in self.means), key=lambda p: -abs(reports.sums[p]))
             if not self._rules_out_the_rest(reports):  # the best of the fresh paths may raise the k-th mean enough
                 self._evaluate({path: reports.sums[path] for path in fresh[: 2 * self.k]}, reports.exact)
@@ -162,7 +175,7 @@ class LargestMeans:
             bounds = Proof(transitions, labels) if prove else Sketch(transitions, labels, self._probes(), seed=done)
             if isinstance(bounds, Sketch):
                 totals.append(bounds.totals.cpu().double())
-            found = Search(bounds, batch.covector[None], self.memory).above(max(threshold, self.floor))
+            found = self._search(bounds).above(max(threshold, self.floor))
             reports.add(found, batch.n_rows / self.n_rows)
         gather, merged = self.executor.ranks.gather, Reports()
         for part in gather([reports]):

@@ -18,7 +18,7 @@ from pathalg.model.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds
-from pathalg.search.suffixes import SKIP, Candidates, Entries, Frontier, Steps, Suffixes, path_of
+from pathalg.search.suffixes import SKIP, Candidates, Entries, Frontier, Steps, Suffixes, in_chunks, path_of
 
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
@@ -33,11 +33,12 @@ class Found:
     floor: float  # rounding level, if the bounds are tight
     complete: bool  # if not, the search ran into one of its limits
     exact: bool  # if not, suffixes were trimmed: values are only close, and some spare paths are listed
+    by_beam: bool = False  # only the most promising suffixes were followed
 
 
 class Search:
-    def __init__(self, bounds: Bounds, roots: Tensor, memory: int) -> None:
-        """`roots` [n, batch, pos, d_model] are the covectors that read the last stream."""
+    def __init__(self, bounds: Bounds, roots: Tensor, memory: int, floor: float = 0.0) -> None:
+        """`roots` [n, batch, pos, d_model] are covectors on the last stream. No path under `floor` is sought."""
         self.bounds, self.transitions, self.batch, self.labels = bounds, bounds.transitions, bounds.batch, bounds.labels
         self.top, self.n_labels = self.transitions.top, len(self.labels.names)
         units = max((len(block.members) for stage in self.transitions.maps for block in stage.blocks), default=0)
@@ -48,16 +49,12 @@ class Search:
         self.largest_chunk = max(4, CPU_CHUNK_BYTES // suffix_bytes) if roots.is_cpu else self.capacity
         choices = self.labels.index.new_full((len(roots), self.top + 1), SKIP)
         self.roots = Suffixes(roots, choices.new_zeros(len(roots)), choices)
-        # All slots with one label are in one class of the set's.
-        present = self.batch.slots.present[:, self.batch.slots.start :]
-        classes = self.transitions.classes.expand_as(present)[present]
-        self.class_of_label = choices.new_zeros(self.n_labels).scatter_(0, self.labels.index[present], classes)
         self.k: int | None = None
         self.frontiers: dict[int, Frontier] | None = None  # by stage, while they fit
         skips = self.transitions.tables[-1].skips.expand(len(roots))
         self.size = float(bounds.of_suffixes(self.top - 1, skips, roots).max())  # bounds every path
         info = torch.finfo(roots.dtype)
-        self.floor = max(4 * info.eps * self.size, math.sqrt(info.tiny))
+        self.floor = max(floor, 4 * info.eps * self.size, math.sqrt(info.tiny))
         self._check_scale(threshold=math.inf)
 
     def largest(self, k: int) -> Found:
@@ -72,7 +69,7 @@ class Search:
                 kth = sizes[k - 1] if len(sizes) >= k else 0.0
                 # Several roots can meet one path, so a pass may raise its threshold with fewer than k that differ.
                 enough = kth >= self.bounds.near * threshold or found.threshold > threshold
-                if enough or threshold <= self.floor or not found.complete:
+                if enough or threshold <= self.floor or not found.complete or found.by_beam:
                     return found
                 threshold = max(kth, self._next_threshold(threshold, sizes, k))
                 advance()
@@ -134,23 +131,22 @@ class Search:
     def _spent(self) -> bool:
         return self.work > MAX_SUFFIX_STEPS or len(self.values) > MAX_FOUND
 
-    def _descend(self, top: int, chunk: list[Suffixes], capacity: int) -> None:
-        """Suffixes that do not fit together go down one chunk after another, each smaller than its parent."""
+    def _descend(self, top: int, parts: list[Suffixes], capacity: int) -> None:
+        """Take suffixes from the stage `top` to the sources. When more than `capacity` come to one stage, those go
+        down first by themselves, with less room, and the others follow."""
         size = min(capacity, self.largest_chunk)
         for n in range(top, -1, -1):
             frontier = self.waiting.pop(n, Frontier())
-            if any(map(len, chunk)) and not self._spent():
-                live = Suffixes.join(chunk)
-                self.work += len(live)
-                self._collect(n, live)
-                if n:
-                    self._bound_candidates(n, live, frontier)
-            chunk = []
+            for live in in_chunks(parts, size):
+                if not self._spent():
+                    self.work += len(live)
+                    self._collect(n, live)
+                    if n:
+                        self._bound_candidates(n, live, frontier)
             for part in self._onward(n, frontier, size):
-                if sum(map(len, chunk)) + len(part) > size:
-                    full, chunk = chunk, []
-                    self._descend(n - 1, full, max(4, capacity * 3 // 4))
-                chunk.append(part)
+                if sum(map(len, parts)) + len(part) > capacity:
+                    self._descend(n - 1, parts, max(4, capacity * 2 // 3))
+                parts.append(part)
             if self.frontiers is not None:
                 self.frontiers[n].extend(frontier)
             if top == self.top:
@@ -163,7 +159,7 @@ class Search:
         for block, index in table.blocks:
             if bool((index != DEAD).any()):
                 bounds = self.bounds.of_block(block, live.states, live.g)
-                frontier.entries.append(Entries(live, bounds, block, first, index[:, :, self.class_of_label]))
+                frontier.entries.append(Entries(live, bounds, block, first, index[:, :, self.bounds.class_of_label]))
             first += len(block.members) * len(block.ports)
         self.kept += len(live)
         if self.kept > 2 * self.capacity:

@@ -6,14 +6,15 @@ A suffix is the end of a path, from some stage to the logits, and is held as the
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions
 from pathalg.layers.contract import LinearLayer, Sources
+from pathalg.layers.patterns import joined
 from pathalg.model.nodes import Node, Path, Step
 
 SKIP = -1
@@ -36,12 +37,15 @@ class Suffixes:
             return self
         return Suffixes(self.g.index_select(0, index), self.states[index], self.choices[index])
 
-    @staticmethod
-    def join(parts: list[Suffixes]) -> Suffixes:
-        parts = [part for part in parts if len(part)]
-        if len(parts) == 1:
-            return parts[0]
-        return Suffixes(*(torch.cat([getattr(p, name) for p in parts]) for name in ("g", "states", "choices")))
+
+def in_chunks(parts: list[Suffixes], size: int) -> Iterator[Suffixes]:
+    """The parts in order, joined into chunks of up to `size`. The list is emptied, so that memory is freed early."""
+    parts[:] = filter(len, parts)
+    while parts:
+        chunk = [parts.pop(0)]
+        while parts and sum(map(len, chunk)) + len(parts[0]) <= size:
+            chunk.append(parts.pop(0))
+        yield Suffixes(*(joined([getattr(part, name) for part in chunk], 0) for name in ("g", "states", "choices")))
 
 
 @dataclass

@@ -1,0 +1,102 @@
+"""The search that a ranking uses: one that turns to a beam when its bounds no longer tell suffixes apart.
+
+In a deep model each of thirty MLPs may be taken or skipped, and an effect can be spread over millions of such chains.
+A suffix's bound, the root of the sum of squares of all its paths, is then a hundred times its largest path, and the
+number of suffixes above a threshold grows as the square of that.
+
+The beam keeps a fixed number of suffixes at each stage, of two kinds. Some have the largest bounds, and find the paths
+that begin in unexpected ways. The others make the largest paths with the leading prefixes, whatever their bounds.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pathalg.model.nodes import Path
+from pathalg.search.bounds import Bounds, count_cut
+from pathalg.search.prefixes import LeadingPrefixes
+from pathalg.search.search import Found, Search
+from pathalg.search.suffixes import Frontier, Suffixes
+
+# Counts of suffixes at one stage. Each is a number, and so many more for each path that is asked for.
+TOO_MANY = 2000, 100
+BY_BOUND = 256, 4
+BY_PATH = 64, 4
+USUAL_TOP = 30  # stands for the number of paths when all above a threshold are asked for
+PREFIXES, FEWEST_PREFIXES = 48, 16  # at each stage; if the budget has no room for the fewest, there is no beam
+
+
+class BeamSearch(Search):
+    def __init__(self, bounds: Bounds, roots: Tensor, memory: int, floor: float = 0.0) -> None:
+        super().__init__(bounds, roots, memory, floor)
+        self.n_prefixes = min(
+            PREFIXES, 4 * self.capacity // (3 * self.top)
+        )  # a stage holds about three vectors of each
+        self.leading: LeadingPrefixes | None = None
+        self.met: dict[Path, float] = {}  # by any pass
+
+    def above(self, threshold: float, k: int | None = None) -> Found:
+        found = super().above(threshold, k)
+        self.met |= found.values
+        if not self._too_wide():
+            return found
+        self.frontiers, self.waiting = None, {}
+        self.leading = LeadingPrefixes(self.transitions, self.labels, self.n_prefixes)
+        self.largest_chunk = self.capacity  # the beam compares all of a stage's suffixes at once
+        self.led = self.roots.states.new_ones(len(self.roots), dtype=torch.bool)  # those that were kept by their path
+        found = super().above(threshold if k is None else self.floor, k)
+        values = sorted((self.met | found.values).items(), key=lambda item: -abs(item[1]))
+        return replace(found, values=dict(values), by_beam=True)
+
+    def _count(self, base_and_each: tuple[int, int]) -> int:
+        return base_and_each[0] + base_and_each[1] * (self.k or USUAL_TOP)
+
+    def _too_wide(self) -> bool:
+        fits = self.n_prefixes >= FEWEST_PREFIXES and self._count(BY_BOUND) + self._count(BY_PATH) <= self.capacity
+        return fits and self.leading is None and self.widest > self._count(TOO_MANY)
+
+    def _spent(self) -> bool:
+        return super()._spent() or self._too_wide()
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self.widths: Counter[int] = Counter()
+        self.widest = 0
+        if self.leading is not None:
+            self.frontiers = None
+
+    def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
+        self.widths[n] += len(live)
+        self.widest = max(self.widest, self.widths[n])
+        super()._bound_candidates(n, live, frontier)
+
+    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
+        if self.leading is None or not frontier.skips:
+            yield from super()._onward(n, frontier, size)
+            return
+        (skips,), low = frontier.skips, self.bounds.margin * self.threshold
+        cut = max(low, count_cut([skips.bounds], self._count(BY_BOUND)))
+        for entries in frontier.entries:
+            if len(entering := ((entries.bounds > cut) | self.led).nonzero()[:, 0]):
+                frontier.steps.append(self._steps(n, entries, entries.live[entering]))
+        bounds = [skips.bounds, *(steps.bounds for steps in frontier.steps)]
+        paths = [self.leading.of_suffixes(n - 1, skips.live.states, skips.live.g)]
+        for steps in frontier.steps:
+            paths.append(
+                self.leading.of_children(n, steps.entered.block, steps.below.movedim(1, 3), steps.gz).movedim(3, 1)
+            )
+        if self.k is not None:  # each is a different path, so the k-th of all paths is no smaller
+            self.threshold = max(self.threshold, self.bounds.near * count_cut(paths, self.k))
+        cut = max(low, count_cut(bounds, self._count(BY_BOUND)))
+        path_cut = max(self.floor / 2, count_cut(paths, self._count(BY_PATH)))
+        kept = [(bound > cut) | (path > path_cut) for bound, path in zip(bounds, paths, strict=True)]
+        self.led = torch.cat([path[chosen] > path_cut for path, chosen in zip(paths, kept, strict=True)])
+        yield skips.live[kept[0].nonzero()[:, 0]]
+        for steps, chosen in zip(frontier.steps, kept[1:], strict=True):
+            if bool(chosen.any()):
+                yield self._children(n, steps, chosen.nonzero())
