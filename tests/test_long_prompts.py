@@ -35,3 +35,25 @@ def test_no_figure_depends_on_the_bands(name, pair, rule, narrow_bands):
     whole = figures(pa.trace(tiny.model(name), prompt, 3, 4, baseline, rule=rule))
     narrow_bands()
     assert figures(pa.trace(tiny.model(name), prompt, 3, 4, baseline, rule=rule)) == pytest.approx(whole, abs=1e-10)
+
+
+@pytest.mark.parametrize(("pair", "rule"), [("equal", "gate"), ("unequal", "contrast")])
+def test_no_figure_depends_on_whether_layers_are_run_again(pair, rule, monkeypatch):
+    def everything():
+        run = pa.trace(tiny.model("gpt2"), PAIRS[pair][0], 3, 4, PAIRS[pair][1], rule=rule)
+        neurons = {node["node"]: node["value"] for node in pa.nodes(run, top=5, split="m0").nodes}
+        proven = pa.rank(run, top=1, prove=True)[0].value
+        return (
+            figures(run) | neurons | {"proven": proven, "restored": pa.patch(run, "... 0.0 ...", restore=True).effect}
+        )
+
+    kept = everything()
+    monkeypatch.setattr("pathalg.engine.executor.Executor._kept_by", lambda *_: (0, 4))
+    assert everything() == pytest.approx(kept, abs=1e-10)
+
+
+def test_a_row_whose_maps_would_pass_the_budget_keeps_only_the_inputs_of_its_layers():
+    prompt, baseline = PAIRS["equal"]
+    roomy, tight = (pa.trace(tiny.model("gpt2"), prompt, 3, 4, baseline, memory=size) for size in (4, 1e-5))
+    assert [next(run.executor.batches()).rebuilds for run in (roomy, tight)] == [0, 4]
+    assert pa.evaluate(tight, "through 0.0") == pytest.approx(pa.evaluate(roomy, "through 0.0"))

@@ -20,6 +20,7 @@ from pathalg.engine.transitions import Binding, Transitions
 from pathalg.errors import PathalgError, brief, warn
 from pathalg.isolation import plain_torch
 from pathalg.layers.attention import AttentionMap
+from pathalg.layers.rebuilt import RebuiltMap
 from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
 from pathalg.memory import DEFAULT_BUDGET, budget
@@ -237,6 +238,7 @@ def _ranked(
     batch, tokens = run.executor.batch(range(1)), run.question.tokens
     blocks = batch.stages(run.graph)[run.graph.stage_of[head]].blocks
     block = next(block for block in blocks if block.members.unit_of(head) is not None)
+    block = block.whole() if isinstance(block, RebuiltMap) else block
     if not isinstance(block, AttentionMap):
         raise PathalgError(f"pathalg has no fixed W_QK for {head}, so its score has no terms: try nodes or explain")
     query = _position("query", -1 if query is None else query, len(tokens))

@@ -1,8 +1,8 @@
 """Some rows, run once and turned into a linear map for each stage of the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -15,12 +15,15 @@ from pathalg.layers.changes import Change, Divergence, LayerChange
 from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, LinearMap, Sources, padded_to
 from pathalg.layers.dictionary import split_mlp, split_stream
 from pathalg.layers.network import Network
+from pathalg.layers.rebuilt import Rebuilt, workshop
+from pathalg.layers.slots import Slots
 from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
 from pathalg.model.examples import Example, Row
 from pathalg.model.graph import Graph, Split
 from pathalg.model.kinds import MLP
 from pathalg.model.nodes import OUTPUT_CHANGE, POS, TOK, Node, Position
+from pathalg.model.rules import Rule
 from pathalg.paths.positions import Resolution, Template, label_order, template
 
 T = TypeVar("T")
@@ -62,10 +65,20 @@ def first_slot(example: Example, graph: Graph) -> int:
     return min(example.first_difference, example.prompt_length - 1) if graph.rule.uses_baseline else 0
 
 
-class Batch:
-    """Examples line up at their ends. Unless `all_slots`, the maps cover only the tail in which a path can be."""
+def _again(layer: Layer, x: Tensor, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
+    return layer.linearise(layer.forward(x, slots), slots, rule, sources)
 
-    def __init__(self, weights: Weights, graph: Graph, rows: Sequence[Row], measure: Measure, all_slots: bool) -> None:
+
+class Batch:
+    """Examples line up at their ends. Unless `all_slots`, the maps cover only the tail in which a path can be.
+
+    The first `rebuilds` stages keep only their input, for want of memory, and are run again when they are needed.
+    """
+
+    def __init__(
+        self, weights: Weights, graph: Graph, rows: Sequence[Row], measure: Measure, all_slots: bool, rebuilds: int = 0
+    ) -> None:
+        self.rebuilds, self._workshop = rebuilds, workshop()
         self.weights, self.network, self.graph, self.rows, self.measure = weights, weights.network, graph, rows, measure
         examples = self.examples = [example for row in rows for example in row.examples]
         end = max(example.end for example in examples)
@@ -202,7 +215,15 @@ class Batch:
     def _linearise(self, caches: list[Cache]) -> None:
         """The forward pass calls this at each stage, so that only what the maps need outlives the stage."""
         sources, rule = self.graph.stages[len(self._layers) + 1].sources, self.graph.rule
-        self._layers.append([cache.layer.linearise(cache, self.slots, rule, sources) for cache in caches])
+        slots, parts = self.slots, []
+        for cache in caches:
+            part = cache.layer.linearise(cache, slots, rule, sources)
+            if part.blocks and len(self._layers) < self.rebuilds:
+                part = Rebuilt(
+                    part, partial(self._workshop, partial(_again, cache.layer, cache.x, slots, rule, sources))
+                )
+            parts.append(part)
+        self._layers.append(parts)
 
     def _of_two_models(self, embedded: Embedded, theirs: Network[Tensor], their_start: Embedded) -> Tensor:
         """The last streams, when the baseline's is that of another model."""
@@ -232,6 +253,9 @@ class Batch:
 
     def _split(self, part: Linearised, split: Split) -> Linearised:
         """A component as `split` wants it: by a dictionary's features, by its own neurons, or whole."""
+        if isinstance(part, Rebuilt):
+            named = any(layer == part.component.layer for _, layer in split)
+            return self._split(part.whole(), split) if named else part
         assert isinstance(part.component, Layer)
         for dictionary in self.weights.dictionaries:
             wanted = ("f", dictionary.layer) in split and not dictionary.site.startswith("resid")

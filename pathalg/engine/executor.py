@@ -1,7 +1,8 @@
 """Who computes which rows, and when: batches that fit the memory budget, shared among any ranks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from pathalg.engine.measures import Measure
 from pathalg.engine.ranks import Ranks
 from pathalg.errors import PathalgError
 from pathalg.layers.network import Memory
+from pathalg.layers.rebuilt import LAYERS_HELD
 from pathalg.layers.weights import Weights
 from pathalg.memory import device_memory, gigabytes
 from pathalg.model.examples import Row
@@ -96,8 +98,8 @@ class Executor:
     def batch(self, rows: range, all_slots: bool = False) -> Batch:
         if (rows, all_slots) in self._kept:
             return self._kept[rows, all_slots]
-        batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, all_slots)
-        size = len(batch.examples) * self._bytes_kept(batch.slots.start + batch.width, batch.width)
+        size, rebuilds = self._kept_by(reduce(_Size.joined, self._sizes(all_slots)[rows.start : rows.stop]))
+        batch = Batch(self.weights, self.graph, self.rows[rows.start : rows.stop], self.measure, all_slots, rebuilds)
         if not self._kept or self._kept_bytes + size <= self.memory // 4:
             self._kept[rows, all_slots] = batch
             self._kept_bytes += size
@@ -155,9 +157,22 @@ class Executor:
 
     def _bytes_needed(self, size: _Size, vectors: int) -> int:
         """An estimate for a batch while it is at work."""
-        each = self._bytes_kept(size.length, size.width) + self._bytes_of_work(size.length, size.width, vectors)
+        work = size.examples * self._bytes_of_work(size.length, size.width, vectors)
         logits = size.predictions * LOGIT_COPIES * self.weights.network.d_vocab * self.weights.dtype.itemsize
-        return size.examples * each + logits
+        return self._kept_by(size)[0] + work + logits
+
+    def _kept_by(self, size: _Size) -> tuple[int, int]:
+        """The bytes that a batch keeps, and how many of its stages must keep only their input to stay within half of
+        the budget. Only a batch of one long row is so large."""
+        whole, stages = size.examples * self._bytes_kept(size.length, size.width), len(self.graph.stages) - 2
+        if whole <= self.memory // 2 or stages <= LAYERS_HELD:
+            return whole, 0
+        one_input = (
+            size.examples * (size.length + size.width) * self.weights.network.width * self.weights.dtype.itemsize
+        )
+        saved = max(1, whole // stages - one_input)  # by each stage
+        rebuilds = min(stages, LAYERS_HELD + math.ceil((whole - self.memory // 2) / saved))
+        return whole - (rebuilds - LAYERS_HELD) * saved, rebuilds
 
     def _bytes_kept(self, length: int, width: int) -> int:
         """An estimate of what a batch keeps for one example of `length` slots, `width` of them in the tail."""
@@ -170,7 +185,9 @@ class Executor:
     def _bytes_of_work(self, length: int, width: int, vectors: int) -> int:
         """The same for what comes and goes: the work's vectors, and one layer's scores in the forward pass."""
         at_each_position = vectors * self.weights.network.width + 4 * self._n_features
-        scores = 6 * max((layer.per_pair for layer in self._memory), default=0) * length**2
+        scores = 8 * length**2  # the mask, as it is made
+        if self.weights.network.is_derived:  # whose attention is not worked out in bands
+            scores += 6 * max((layer.per_pair for layer in self._memory), default=0) * length**2
         return (at_each_position * width + scores) * self.weights.dtype.itemsize
 
     @cached_property

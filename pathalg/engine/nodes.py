@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -20,6 +20,7 @@ from pathalg.engine.sweeps import Covectors, Vectors, sweep_backward, sweep_forw
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
 from pathalg.layers.members import Listed, Members, Numbered
+from pathalg.layers.mlp import Mlp
 from pathalg.model.nodes import REST, Item, Node, Position, Step
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.notation import LAST_UNIT, Word
@@ -136,13 +137,44 @@ class _Prefixes(Vectors):
         return z
 
 
+class _AllPrefixes(Prefixes):
+    """All the prefixes that reach a layer add up to its input, or with a baseline to the change in it. So they need no
+    sweep, and each port's z is worked out when it is asked for."""
+
+    def __init__(self, transitions: Transitions) -> None:
+        self.batch = transitions.batch
+        self.parts = {block: part for maps in transitions.maps for part in maps.parts for block in part.blocks}
+        kept, split = self.batch.prefixes, transitions.lattice.graph.split
+        if split not in kept:
+            kept.clear()
+        self.kept = kept.setdefault(split, {})
+
+    def __iter__(self) -> Iterator[tuple[LinearLayer, str]]:
+        return ((block, port) for block in self.parts for port in block.ports)
+
+    def __contains__(self, step: object) -> bool:
+        return isinstance(step, tuple) and step[0] in self.parts
+
+    def __len__(self) -> int:
+        return sum(len(block.ports) for block in self.parts)
+
+    def __getitem__(self, step: tuple[LinearLayer, str]) -> Tensor:
+        if step in self.kept:
+            return self.kept[step]
+        (block, port), part = step, self.parts[step[0]]
+        if len(part.x) == 2 and isinstance(part.component, Mlp):
+            z = (part.z[:1] - part.z[1:]) * self.batch.active[..., None]  # its one step makes all of its change
+        else:
+            x = self.batch.with_flag(part.x)
+            z = block.step(block.read((x[:1] - x[1:] if len(x) == 2 else x) * self.batch.active), port)
+        if not self.batch.rebuilds:
+            self.kept[step] = z[None]
+        return z[None]
+
+
 def all_prefixes(transitions: Transitions) -> Prefixes:
-    """For the set of all paths. The batch keeps them, since an explanation meets them twice."""
-    kept, split = transitions.batch.prefixes, transitions.lattice.graph.split
-    if split not in kept:
-        kept.clear()
-        kept[split] = _Prefixes(transitions).z
-    return kept[split]
+    """For the set of all paths. A batch that has room keeps them, since an explanation meets them several times."""
+    return _AllPrefixes(transitions)
 
 
 class _Meeting(Covectors):

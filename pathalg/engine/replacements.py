@@ -4,9 +4,10 @@ the set, and run 1 those inside."""
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,27 @@ from pathalg.model.graph import Graph
 from pathalg.model.nodes import OUTPUT_CHANGE
 
 OUTSIDE, INSIDE = 0, 1
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _OnDemand(Sequence[T]):
+    """A function of each of some items, worked out when it is read, so that a long run is never copied whole."""
+
+    function: Callable[[Any], T]
+    items: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return (
+            _OnDemand(self.function, self.items[index])
+            if isinstance(index, slice)
+            else self.function(self.items[index])
+        )
+
+
 ANY_LENGTH = 0  # the key of the mean over all rows and positions
 
 
@@ -26,9 +48,9 @@ class Recording:
     """What two runs held, stage by stage and component by component. Each tensor is [run, batch, pos, ...]."""
 
     sources: list[Tensor]  # which add up to the first stream
-    streams: list[Tensor]  # after each stage
-    z: list[list[Tensor]]
-    out: list[list[Tensor]]
+    streams: Sequence[Tensor]  # after each stage
+    z: Sequence[list[Tensor]]
+    out: Sequence[list[Tensor]]
     share: Tensor  # 1 in a run of the baseline's model, and 0 in one of the prompt's
 
     def map(self, function: Callable[..., Tensor], *others: Recording) -> Recording:
@@ -43,7 +65,13 @@ class Recording:
         )
 
     def swapped(self) -> Recording:
-        return self.map(lambda x: x.flip(0))
+        def each(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return [x.flip(0) for x in tensors]
+
+        streams = _OnDemand(lambda x: x.flip(0), self.streams)
+        return Recording(
+            each(self.sources), streams, _OnDemand(each, self.z), _OnDemand(each, self.out), self.share.flip(0)
+        )
 
 
 class Replacement:
@@ -66,8 +94,8 @@ class Replacement:
         return Recording(
             [padded_to(batch.tok, width), batch.with_flag(batch.pos)] if graph.unequal else [batch.tok + batch.pos],
             [batch.with_flag(x) for x in (*entering, batch.end)] + [batch.last] * (OUTPUT_CHANGE in graph.changes),
-            [[part.z for part in stage.parts] for stage in stages],
-            [[padded_to(part.out, width) for part in stage.parts] for stage in stages],
+            _OnDemand(lambda stage: [part.z for part in stage.parts], stages),
+            _OnDemand(lambda stage: [padded_to(part.out, width) for part in stage.parts], stages),
             torch.stack([torch.zeros_like(batch.active), torch.ones_like(batch.active)]),
         )
 
@@ -206,17 +234,20 @@ def _rerun(
         return x
 
     x = torch.stack(sources).sum(0, keepdim=True)
-    other = Recording([source[None] for source in sources], [x := changed(first, x, x)], [[]], [[]], shares)
+    streams = [x := changed(first, x, x)]
+    z: list[list[Tensor]] = [[]]
+    out: list[list[Tensor]] = [[]]
     for stage, maps in zip(graph.stages[1:-1], stages, strict=True):
-        other.z.append([z_of(part, x) if maps.carry is None else part.compute(x) for part in maps.parts])
-        pairs = zip(maps.parts, other.z[-1], strict=True)
-        other.out.append([padded_to(part.component.write(z), x.shape[-1]) for part, z in pairs])
+        z.append([z_of(part, x) if maps.carry is None else part.compute(x) for part in maps.parts])
+        pairs = zip(maps.parts, z[-1], strict=True)
+        out.append([padded_to(part.component.write(own), x.shape[-1]) for part, own in pairs])
         if maps.carry is not None:
-            x = after_carry(maps.parts[0], x, other.out[-1][0])
+            x = after_carry(maps.parts[0], x, out[-1][0])
         elif stage.site is None:  # a dictionary on the stream changes nothing in it
-            x = sum(other.out[-1], x)
-        other.streams.append(x := changed(maps, x, other.streams[-1]))
-    other.streams.extend([changed(last, x, x)] if last.changes else [])
+            x = sum(out[-1], x)
+        streams.append(x := changed(maps, x, streams[-1]))
+    streams.extend([changed(last, x, x)] if last.changes else [])
+    other = Recording([source[None] for source in sources], streams, z, out, shares)
     return real.map(lambda both, new: torch.cat([both[:1], new]), other)
 
 

@@ -87,7 +87,7 @@ class Attention(Generic[W]):
         return heads_shape(layer, self.n_heads, _biased(self.norm, self.v, self.o, self.out_norm), biased_ports)
 
     def memory(self, d_model: int) -> Memory:
-        return Memory(12 * d_model, 4 * d_model, 2 * self.n_heads, self.d_head)
+        return Memory(13 * d_model, 6 * d_model, self.n_heads, self.d_head)  # Ā and L, each for half of the pairs
 
     def build(self: Attention[Any], shape: LayerShape, slots: Slots) -> contract.Layer:
         from pathalg.layers import attention  # which needs torch

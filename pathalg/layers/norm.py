@@ -40,7 +40,7 @@ class NormMap:
     gain: Tensor | None = None
     bias: Tensor | None = None
     mean: Tensor | None = None  # x̄
-    pull: Tensor | None = None  # 2 x̄ / (d σ σ' (σ + σ'))
+    pull: Tensor | None = None  # 2 / (d σ σ' (σ + σ'))
 
     @staticmethod
     def at(norm: Norm[Tensor] | None, x: Tensor, rule: Rule) -> NormMap:
@@ -53,8 +53,8 @@ class NormMap:
         held_fixed = NormMap(norm.centre, sigma.reciprocal().mean(0), gain, bias)
         if not rule.uses_baseline:
             return held_fixed
-        mean = x.mean(0)
-        return replace(held_fixed, mean=mean, pull=mean * (2 / x.shape[-1] / sigma.prod(0) / sigma.sum(0)))
+        mean = torch.lerp(x[0], x[-1], 0.5)
+        return replace(held_fixed, mean=mean, pull=2 / x.shape[-1] / sigma.prod(0) / sigma.sum(0))
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self._symmetric_part(centred(x), own=True) if self.centre else self._symmetric_part(x)
@@ -84,5 +84,5 @@ class NormMap:
             return x
         if self.mean is None or self.pull is None:
             return x * self.scale
-        along = torch.linalg.vecdot(x, self.pull)[..., None]
+        along = torch.linalg.vecdot(x, self.mean)[..., None] * self.pull
         return (x.mul_(self.scale) if own else x * self.scale).addcmul_(self.mean, along, value=-1)

@@ -39,13 +39,18 @@ class BeamSearch(Search):
         )  # a stage holds about three vectors of each
         self.leading: LeadingPrefixes | None = None
         self.met: dict[Path, float] = {}  # by any pass
+        self.widths: Counter[int] = Counter()  # the suffixes that have come to each stage
+        self.widest = 0
 
     def above(self, threshold: float, k: int | None = None) -> Found:
-        found = super().above(threshold, k)
-        self.met |= found.values
+        if k is not None and k == self.k:  # a later pass is wider by at least the ratio of the thresholds
+            self.widest = int(self.widest * self.threshold / threshold)
         if not self._too_wide():
-            return found
-        self.frontiers, self.waiting = None, {}
+            found = super().above(threshold, k)
+            self.met |= found.values
+            if not self._too_wide():
+                return found
+        self.frontiers = None
         self.leading = LeadingPrefixes(self.transitions, self.labels, self.n_prefixes)
         self.largest_chunk = self.capacity  # the beam compares all of a stage's suffixes at once
         self.led = self.roots.states.new_ones(len(self.roots), dtype=torch.bool)  # those that were kept by their path
@@ -65,14 +70,13 @@ class BeamSearch(Search):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self.widths: Counter[int] = Counter()
-        self.widest = 0
+        self.widths.clear()
         if self.leading is not None:
             self.frontiers = None
 
     def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
         self.widths[n] += len(live)
-        self.widest = max(self.widest, self.widths[n])
+        self.widest = max(self.widths.values())
         super()._bound_candidates(n, live, frontier)
 
     def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
