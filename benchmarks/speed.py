@@ -1,6 +1,7 @@
 """The table of speed.md. Each row runs in a process of its own, so that its peak memory is its own.
 
 python benchmarks/speed.py [ROW ...]
+python benchmarks/speed.py goals
 """
 
 import json
@@ -26,20 +27,35 @@ PRONOUN = {
     "target": " she",
     "versus": " he",
 }
+CAPITAL = {"prompt": "What is the capital of Australia?", "chat": True}
+CHAT = CAPITAL | {
+    "baseline": "What is the capital of Canada?",
+    "prefill": "The capital is",
+    "target": " Canberra",
+    "versus": " Ottawa",
+}
 
 
 def against_forward(work, name="gpt2", question=PAIR, repeats=9):
     """F is one transformers forward pass of the prompts. The two are timed in turns, since a machine's speed drifts."""
     model = pa.load(name)
-    ids = torch.tensor([row.examples[0].prompt.ids for row in (pa.trace(model, **question)).rows])
-    work(pa.trace(model, **question))
-    peak = peak_gigabytes()
+    pa.trace(model, "a")  # which reads the weights
+    rows = []
+
+    def traced():
+        run = pa.trace(model, **question)
+        rows[:] = run.rows
+        work(run)
+
+    first, peak = seconds(traced, 1), peak_gigabytes()
+    ids = torch.tensor([row.examples[0].prompt.ids for row in rows])
     import transformers
 
     oracle = torch.no_grad()(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
-    turns = [
-        (seconds(lambda: work(pa.trace(model, **question)), 1), seconds(lambda: oracle(ids), 3)) for _ in range(repeats)
-    ]
+    if repeats == 1:  # long work needs no warming up
+        turns = [(first, seconds(lambda: oracle(ids), 2))]
+    else:
+        turns = [(seconds(traced, 1), seconds(lambda: oracle(ids), 3)) for _ in range(repeats)]
     ours, forward = map(statistics.median, zip(*turns, strict=True))
     return f"{ours / forward:.1f} F | {ours:.2f} s, F = {forward:.3f} s | {peak:.1f} GB"
 
@@ -194,6 +210,11 @@ ROWS = {
     "explain": lambda: against_forward(explained_afresh),
     "explain1000": lambda: against_forward(explained_afresh, question=changed_early(1000), repeats=1),
     "explain4000": lambda: against_forward(explained_afresh, SMOL, changed_early(4000, SMOL), repeats=1),
+    "nodes1000": lambda: against_forward(pa.nodes, question=changed_early(1000), repeats=2),
+    "nodes4000": lambda: against_forward(pa.nodes, SMOL, changed_early(4000, SMOL), repeats=1),
+    "chat20": lambda: against_forward(pa.rank, SMOL, CHAT, repeats=3),
+    "chat-page": lambda: against_forward(page, SMOL, CHAT, repeats=2),
+    "chat-spread": lambda: against_forward(pa.rank, SMOL, CAPITAL | {"baseline_embedding": "mean"}, repeats=1),
     "explain-experts": lambda: against_forward(explained_afresh, GRANITE, PRONOUN, repeats=3),
     "explain100": lambda: against_forward(pa.explain, question=ioi(100), repeats=1),
     "page": lambda: against_forward(page, repeats=5),
@@ -212,10 +233,11 @@ ROWS = {
     "trigrams": lambda: alone(lambda model: pa.trigrams(model, "9.9")),
     "diagram": diagram,
 }
+GOALS = "explain1000 nodes1000 chat20 chat-page chat-spread top20 proven rows-small unrelated150".split()  # noqa: SIM905
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    names = sys.argv[1:] or list(ROWS)
+    names = GOALS if sys.argv[1:] == ["goals"] else sys.argv[1:] or list(ROWS)
     if len(names) == 1:
         print(f"| {names[0]} | {ROWS[names[0]]()} |")
     else:

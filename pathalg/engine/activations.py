@@ -20,7 +20,7 @@ KEPT = ("pattern", "z", "activations", "branch")
 
 @dataclass(frozen=True)
 class Activations:
-    """Of sequences of one length. Each tensor has the batch first."""
+    """What a forward pass held, for some sequences of one length. Each tensor has the batch first."""
 
     weights: Weights
     caches: dict[tuple[str, int], Cache]  # by the key of a layer's kind, and its number

@@ -18,7 +18,8 @@ from pathalg.paths.automaton import EdgeAutomaton, Reader
 
 
 class EdgeTable:
-    """Senders and readers are numbered from input to output. Matrices are [sender, reader].
+    """Numbers a graph's senders and readers from input to output, so that a set of edges is a matrix [sender,
+    reader].
 
     Unless `pos_apart`, an unequal pair's `pos` is sent with `tok`, so that one circuit serves any pairs.
     """
@@ -105,7 +106,7 @@ def through_edges(
     carries = [(table.senders_before(n), n) for n, stage in enumerate(stages) if stage.carry is not None]
 
     def received(readers: slice, count: int) -> Tensor:
-        """From the first `count` senders."""
+        """What some readers receive from the first `count` senders."""
         sent = torch.cat(apart[:count]) if apart else outputs[:count]
         total, first = sent.new_zeros(()), 0
         for stop, n in [*(passed for passed in carries if passed[0] <= count), (count, 0)]:

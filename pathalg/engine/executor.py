@@ -57,10 +57,12 @@ class _Size(NamedTuple):
 
 
 class Executor:
-    """A quarter of the budget is for a batch's work, a quarter for keeping batches, and half for a search.
+    """Cuts a run's rows into batches that fit the memory budget, and runs work on each.
 
-    In every method, `vectors` is what the work holds at each position, and `all_slots` asks for maps of every slot, and
-    not of the tail alone. `by_row` and `mean` gather from all ranks, so all must call them together.
+    A quarter of the budget is for a batch's work, a quarter for keeping batches, and half for a search. In every
+    method, `vectors` is how many vectors of d_model the work holds at each position, and `all_slots` asks for maps
+    of every slot, and not of the tail alone. `by_row` and `mean` gather from all ranks, so all must call them
+    together.
     """
 
     def __init__(
@@ -183,7 +185,7 @@ class Executor:
         return numbers * self.weights.dtype.itemsize
 
     def _bytes_of_work(self, length: int, width: int, vectors: int) -> int:
-        """The same for what comes and goes: the work's vectors, and one layer's scores in the forward pass."""
+        """An estimate of what one example needs only for a while: the work's vectors, and one layer's scores."""
         at_each_position = vectors * self.weights.network.width + 4 * self._n_features
         scores = 8 * length**2  # the mask, as it is made
         if self.weights.network.is_derived:  # whose attention is not worked out in bands
@@ -200,5 +202,6 @@ class Executor:
 
 
 def sweep_vectors(graph: Graph, states: int, rows: int = 1) -> int:
-    """What a sweep holds at once. A split layer's z is wider than the stream."""
+    """How many vectors a sweep holds at each position. A split layer's z is wider than the stream, so it counts
+    twice."""
     return STATE_VECTORS * states * rows * (2 if graph.split else 1)

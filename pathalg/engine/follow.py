@@ -30,7 +30,7 @@ def follow(batch: Batch, graph: Graph, labels: Labels, paths: Sequence[Path], me
 
 
 def path_values(batch: Batch, graph: Graph, labels: Labels, paths: Sequence[Path], memory: int) -> Tensor:
-    """[row, path]"""
+    """[row, path]: the value of each path in each row of the batch."""
     parts = [torch.einsum("nbtd,btd->bn", x, batch.covector) for x in follow(batch, graph, labels, paths, memory)]
     values = torch.cat([batch.covector.new_zeros(len(batch.examples), 0), *parts], 1)
     constants = {sources.members[0]: sources.vector for sources in batch.stages(graph)[-1].sources}
@@ -41,13 +41,16 @@ def path_values(batch: Batch, graph: Graph, labels: Labels, paths: Sequence[Path
 
 
 def _vectors(batch: Batch, graph: Graph, labels: Labels, prefixes: list[Prefix]) -> Tensor:
+    """[prefix, batch, pos, d_model]: what each prefix writes to the stream. A prefix comes after the one that it
+    extends."""
     vectors = batch.last.new_zeros(len(prefixes), *batch.stream_shape)
     by_stage: dict[int, dict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for i, (_, item, _) in enumerate(prefixes):
         by_stage[graph.stage_of[node_of(item).whole]][item.port if isinstance(item, Step) else None].append(i)
 
     def among(members: Members, ending: list[int]) -> tuple[list[int], Tensor, Tensor]:
-        """The prefixes that end in one of these units, sorted by unit; their units; and where they write.
+        """Select the prefixes whose last step is one of these units. Returns them sorted by unit, then their units,
+        and then a mask of the slots that each writes to.
 
         A feature that never fires in this batch is no unit here, and its prefixes stay zero.
         """

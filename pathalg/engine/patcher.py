@@ -34,7 +34,8 @@ def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
 
 
 def patched_streams(transitions: Transitions, runs: Recording) -> Tensor:
-    """The same for each set that the lattice's last stage has a state for."""
+    """The last stream for each of several sets, patched in one sweep. The lattice's last stage has one state for
+    each."""
     lattice = transitions.lattice
 
     def stage(n: int, states: Sequence[State], below: _Streams) -> _Streams:

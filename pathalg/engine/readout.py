@@ -83,7 +83,8 @@ def _for_tokens(network: Network[Tensor], tokens: list[int]) -> Network[Tensor]:
 
 
 def _with_reference(scores: Tensor) -> Tensor:
-    """The two ends of every secant at the output. With no baseline the second is logits that are all 0."""
+    """The logits at both ends of the output's secant: those of the two runs, or with no baseline, the run's and
+    zeros."""
     return scores if len(scores) == 2 else torch.cat([scores, torch.zeros_like(scores)])
 
 

@@ -11,9 +11,10 @@ from pathalg.paths.lattice import DEAD, State, sweep
 
 
 class Vectors:
-    """What each live state carries forward. Plainly that is one vector: the sum of its prefixes.
+    """What a forward sweep carries for each live state. By default that is one vector: the sum of the state's
+    prefixes.
 
-    Subclasses carry several rows, weigh the steps, or keep what passes.
+    A subclass can carry several rows, give each step a weight, or record what passes.
     """
 
     rows = 1
@@ -27,7 +28,7 @@ class Vectors:
         return z
 
     def written(self, n: int, block: LinearLayer, states: Tensor, z: Tensor, out: Tensor) -> None:
-        """The given states of stage n have written z, which adds `out` to their streams."""
+        """Called after a block has run. The given states of stage n wrote z, which added `out` to their streams."""
 
     def arrived(self, streams: Tensor) -> None:
         """Called once for each stage, with [state, rows, batch, pos, d_model]."""
@@ -59,7 +60,7 @@ def sweep_forward(transitions: Transitions, vectors: Vectors) -> Tensor:
 
 
 def sums_by_state(transitions: Transitions) -> Tensor:
-    """[row, state]: the value of each set that the lattice's last stage has a state for."""
+    """[row, state]: the sums of several sets in one sweep. The lattice's last stage has one state for each set."""
     batch, streams = transitions.batch, _last_streams(transitions, Vectors())[:, 0]
     values = torch.einsum("sbtd,btd->bs", streams, batch.covector)
     for constant, accepted in transitions.tables[-1].sources:
@@ -112,7 +113,8 @@ def _some(x: Tensor, states: Tensor) -> Tensor:
 
 
 def measured(transitions: Transitions, streams: Tensor) -> Tensor:
-    """[row, n]: what the measure reads from a forward sweep's streams. Sources past the stream join the first."""
+    """[row, n]: what the measure reads from each of a forward sweep's streams. Sources that never enter the stream,
+    such as `chance`, are added to the first."""
     batch = transitions.batch
     values = torch.einsum("nbtd,btd->bn", streams, batch.covector)
     for sources, accepted in transitions.tables[-1].sources:
@@ -121,9 +123,10 @@ def measured(transitions: Transitions, streams: Tensor) -> Tensor:
 
 
 class Covectors:
-    """What each live state carries backward. Plainly that is one covector: the sum of its suffixes.
+    """What a backward sweep carries for each live state. By default that is one covector: the sum of the state's
+    suffixes.
 
-    Subclasses carry several rows, move covectors between them, or keep what passes.
+    A subclass can carry several rows, move covectors between them, or record what passes.
     """
 
     def enter(self, n: int, g: Tensor) -> Tensor:
@@ -139,7 +142,7 @@ class Covectors:
 
 
 def sweep_backward(transitions: Transitions, covectors: Covectors) -> None:
-    """The transpose of `sweep_forward`. What it finds is left with `covectors`."""
+    """The transpose of `sweep_forward`. It returns nothing: `covectors` records whatever is wanted."""
     lattice = transitions.lattice
     g = transitions.batch.covector.expand(len(lattice.states[-1]), 1, -1, -1, -1)
     for n in reversed(range(lattice.top + 1)):

@@ -19,7 +19,11 @@ from pathalg.paths.selection import PathSet
 
 
 class Binding:
-    """The slots of every template, sorted into the classes that a set tells apart. `also` has more names to heed."""
+    """A set of paths, made ready for the positions of a question's rows.
+
+    Slots that the set's pattern cannot tell apart form one class, and the lattice has a transition for each class.
+    The positions named in `also` are told apart too.
+    """
 
     def __init__(self, paths: PathSet, templates: Collection[Template], also: Sequence[Name] = ()) -> None:
         places = paths.positions | {name.positions for name in also if name.positions}
@@ -79,7 +83,8 @@ class StageTable:
 
 
 class Transitions:
-    """For one batch: which state below each state draws on, by each step and at each position."""
+    """The lattice as index tensors for one batch. For each state, step and position, they name the state of the
+    stage below that the step reads from."""
 
     def __init__(self, binding: Binding, batch: Batch) -> None:
         self.batch, self.lattice, self.top = batch, binding.lattice, binding.lattice.top
@@ -95,7 +100,8 @@ class Transitions:
         return [self._table(n) for n in range(self.top + 1)]
 
     def by_unit(self, n: int, values: Tensor, owner: LinearLayer | Component) -> Tensor:
-        """[..., step, class] for the lattice's steps at stage n -> [port, ..., class, unit] for their owner."""
+        """Spread values over a component's units: [..., step, class], for the lattice's steps at stage n, becomes
+        [port, ..., class, unit]. One step of the lattice may stand for a whole range of units."""
         steps = self.lattice.stages[n].steps
         places = torch.stack([owner.members.locate(_entered_by(steps, port)) for port in owner.ports])
         return values[..., places.to(values.device), :].movedim(-3, 0).transpose(-1, -2)
@@ -127,14 +133,15 @@ def _entered_by(steps: Sequence[Step], port: str) -> list[Node | None]:
 
 
 def needed(below: Tensor) -> tuple[Tensor, Tensor]:
-    """The live states that an index names, and the index renumbered over them."""
+    """The distinct states that an index names, other than DEAD, and the same index as places in that list."""
     states = below.unique()
     states = states[states != DEAD]
     return states, torch.where(below == DEAD, DEAD, torch.searchsorted(states, below.contiguous()))
 
 
 def route(z: Tensor, index: Tensor) -> Tensor:
-    """From z [below, n, batch, pos, unit, d], what index [state, batch, pos, unit] names. DEAD names zero."""
+    """Give each state the output of the state below that `index` [state, batch, pos, unit] names, or zero for DEAD.
+    z is [state below, n, batch, pos, unit, d]."""
     index = index[:, None, ..., None]
     dead = index == DEAD
     if len(z) > 1:
@@ -151,7 +158,7 @@ def route_back(gz: Tensor, index: Tensor, n_below: int) -> Tensor:
 
 
 def skipped(streams: Tensor, skips: Tensor) -> Tensor:
-    """For each state, a fresh copy of the stream that its skip names. DEAD names zero."""
+    """For each state, a fresh copy of the stream of the state that it comes from by the skip, or zero for DEAD."""
     if not len(streams):
         return streams.new_zeros(len(skips), *streams.shape[1:])
     return streams.index_select(0, skips.clamp(min=0)).index_fill_(0, (skips == DEAD).nonzero()[:, 0], 0)

@@ -20,6 +20,9 @@ MAX_PRODUCTS = 2**23  # held at once
 
 
 class Bounds(ABC):
+    """For each stage and state, some rows that stand for all the prefixes there. A subclass makes the rows, and says
+    in `size` how their products with a covector give a bound."""
+
     margin: float  # a suffix is kept while its bound is at least this share of the threshold
     near = 1.0  # a search need not be repeated if its k-th path is at least this share of the threshold
     trims = False  # `trimmed` may change a suffix, so that the search's values are only close
@@ -37,7 +40,7 @@ class Bounds(ABC):
 
     @abstractmethod
     def size(self, products: Tensor) -> Tensor:
-        """[unit, slot, n, row] -> [unit, label, n]"""
+        """The bounds [unit, label, n], from the products [unit, slot, n, row] of covectors with the rows."""
 
     @cached_property
     def class_of_label(self) -> Tensor:
@@ -47,15 +50,16 @@ class Bounds(ABC):
         return classes.new_zeros(len(self.labels.names)).scatter_(0, self.labels.index[present], classes)
 
     def of_suffixes(self, n: int, states: Tensor, g: Tensor) -> Tensor:
-        """[n]: for covectors on the stream after stage n."""
+        """[n]: a bound on all paths that end with each suffix, given as a covector on the stream after stage n."""
         return self._of_stream(self.streams[n], states, g)
 
     def of_block(self, block: LinearLayer, states: Tensor, g: Tensor) -> Tensor:
-        """[n]: for all ways to extend each suffix by a step of the block, which costs far less than `of_children`."""
+        """[n]: a bound on the paths that come to each suffix straight from any step of this block. It costs far less
+        than `of_children`."""
         return self._of_stream(self.by_block[block], states, g) if block in self.by_block else unbounded(states, g)
 
     def of_children(self, n: int, block: LinearLayer, below: Tensor, gz: Tensor) -> Tensor:
-        """[port, n, label, unit]: for each way to extend each suffix, before any is built."""
+        """[port, n, label, unit]: a bound for each suffix extended by each step, without building the extension."""
         arranged = self._arrange(gz)
         rows = (self.outputs.get((block, port), {}) for port in block.ports)
         return torch.stack([self._measure(r, arranged, states) for r, states in zip(rows, below, strict=True)])
@@ -65,11 +69,11 @@ class Bounds(ABC):
         return g
 
     def keep(self, states: Sequence[int], rows: Tensor) -> dict[int, Tensor]:
-        """Each state's rows, arranged for products, from [state, row, batch, pos, unit, d]."""
+        """Arrange rows [state, row, batch, pos, unit, d] for fast products, and file them by state."""
         return {state: self._arrange(x) for state, x in zip(states, rows, strict=True)}
 
     def by_label(self, x: Tensor) -> Tensor:
-        """[unit, slot, ...] -> [unit, label, ...]"""
+        """Add up the slots that share a label: [unit, slot, ...] -> [unit, label, ...]."""
         summed = x.new_zeros(len(x), len(self.labels.names), *x.shape[2:])
         return summed.index_add_(1, self.labels.index.flatten(), x)
 
@@ -83,7 +87,7 @@ class Bounds(ABC):
         return x.movedim(3, 0).flatten(2).contiguous()[:, None]
 
     def _measure(self, rows: dict[int, Tensor], g: Tensor, states: Tensor) -> Tensor:
-        """[n, label, unit]: each arranged covector against the rows of the state that `states` names for it."""
+        """[n, label, unit]: the bound for each arranged covector, from the rows of its own state in `states`."""
         sizes = g.new_zeros(g.shape[2], len(self.labels.names), g.shape[0])
         several = len(rows) > 1  # with one state, it is quicker to multiply all suffixes than to choose some
         for state in rows.keys() & needed(states)[0].tolist() if several else rows:

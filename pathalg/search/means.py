@@ -66,14 +66,18 @@ class Reports:
             self.covered[path] += other.covered[path]
 
     def bound(self, path: Path) -> float:
-        """On the magnitude of a reported path's mean."""
+        """An upper bound on the magnitude of a path's mean, for a path that at least one batch reported."""
         unreported = self.thresholds - self.covered[path]
         doubt = 0.0 if self.exact else DOUBT * self.covered[path]
         return abs(self.sums[path]) + unreported + doubt
 
 
 class LargestMeans:
-    """`search` leaves its results here. All ranks must call it together, and all come to hold the same ones."""
+    """Finds the k paths with the largest means over a run's rows.
+
+    `search` leaves its results in the attributes. All ranks must call it together, and all come to hold the same
+    ones.
+    """
 
     def __init__(self, run: Run, binding: Binding, resolution: Resolution, k: int) -> None:
         self.executor, self.binding, self.resolution, self.k = run.executor, binding, resolution, k
@@ -87,8 +91,8 @@ class LargestMeans:
         self.by_beam = False  # in some batch, only the most promising suffixes were followed
 
     def best(self) -> list[Path]:
-        """Ties are broken by the text, so that the order never depends on the batches. A value at rounding level
-        may be a true zero, so it is left out."""
+        """The paths found, largest first. Ties are broken by the text, so that the order never depends on the
+        batches. A value at rounding level may be a true zero, so it is left out."""
         listed = (path for path, value in self.means.items() if abs(value) >= self.floor)
         return sorted(listed, key=lambda path: (-abs(self.means[path]), str(path)))
 
@@ -123,7 +127,8 @@ class LargestMeans:
         self._evaluate(found.values, found.exact)
 
     def _proposed(self, shares: list[range]) -> list[Path]:
-        """Somewhat more than k paths, since a sample's order is not quite that of all rows."""
+        """Candidates from the first batch. There are somewhat more than k, since a sample's order is not quite that
+        of all rows."""
         proposed: list[Found] = []
         for rows in shares:
             batch = self.executor.batch(rows)
@@ -187,8 +192,9 @@ class LargestMeans:
         return merged
 
     def _running_threshold(self, means: Tensor, spent: float, rows: int, rows_left: int) -> float:
-        """Until the candidates' means are known, τ follows their running means, and makes up for earlier batches.
+        """The threshold τ for the next batch, while the candidates' means are known only from the rows so far.
 
+        It aims a little under their k-th mean, and goes lower if earlier batches were searched with too high a τ.
         `spent` is the sum of τ over those of this rank's rows that have been searched.
         """
         sizes = means.abs().sort(descending=True).values
@@ -204,7 +210,7 @@ class LargestMeans:
         return max(self.floor, sizes[self.k - 1] if len(sizes) >= self.k else 0.0)
 
     def _evaluate(self, found: dict[Path, float], exact: bool) -> None:
-        """With one row, what an exact search found needs nothing more."""
+        """Record these paths' exact values in every row. With one row, an exact search has given them already."""
         paths = list(found)
         if self.n_rows == 1 and exact:
             self.means |= found
@@ -220,7 +226,8 @@ class LargestMeans:
         self.means |= zip(paths, values.mean(0).tolist(), strict=True)
 
     def _vectors_kept(self, rows: int, proof: bool = False) -> int:
-        """The vectors that bounds keep at each position: for each live state, and for each one under each port.
+        """How many vectors the bounds hold at each position: `rows` for each state of each stage, and as many for
+        each port and each state that it reads.
 
         A proof gives a head no more rows than it has dimensions, and a neuron or a feature only one.
         """

@@ -44,6 +44,7 @@ class Proof(Bounds):
         return super().of_children(n, block, below, gz) if n < self.bounded else unbounded(below, gz)
 
     def _stages_to_bound(self) -> int:
+        """How many stages, from the input on, get a bound. In the others every suffix is followed."""
         stages, suffixes = self.transitions.top, 1
         while stages > 1 and self.batch.stream_shape[-1] > WIDE:
             blocks = self.transitions.maps[stages - 1].blocks
@@ -120,12 +121,12 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _fewest(rows: Tensor) -> Tensor:
-    """No more rows than they have dimensions, with a Gram matrix that is no less."""
+    """Replace many rows by only as many as they have dimensions, whose Gram matrix dominates theirs."""
     return rows if len(rows) <= rows.shape[-1] else _factor(_gram(rows))
 
 
 def _gram(rows: Tensor) -> Tensor:
-    """[row, ..., d] -> [..., d, d]"""
+    """The Gram matrix Σ r rᵀ of some rows: [row, ..., d] -> [..., d, d]."""
     rows, d = rows.movedim(0, -2), rows.shape[-1]
     if d <= GRAM_BLOCK or rows.shape[-2] < GRAM_BLOCK:
         return rows.mT @ rows

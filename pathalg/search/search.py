@@ -28,6 +28,8 @@ FIRST_GUESS = 0.3  # of the root of all squared values over k; on the high side,
 
 @dataclass(frozen=True)
 class Found:
+    """The paths that one search found, and how far they can be trusted."""
+
     values: dict[Path, float]  # largest first
     threshold: float  # no other path is larger
     floor: float  # rounding level, if the bounds are tight
@@ -37,6 +39,8 @@ class Found:
 
 
 class Search:
+    """A branch-and-bound search for the largest paths of one set in one batch."""
+
     def __init__(self, bounds: Bounds, roots: Tensor, memory: int, floor: float = 0.0) -> None:
         """`roots` [n, batch, pos, d_model] are covectors on the last stream. No path under `floor` is sought."""
         self.bounds, self.transitions, self.batch, self.labels = bounds, bounds.transitions, bounds.batch, bounds.labels
@@ -75,8 +79,11 @@ class Search:
                 advance()
 
     def _next_threshold(self, threshold: float, sizes: list[float], k: int) -> float:
-        """A pass meets nearly every path above its margin, and the k-th is guessed from their number. The guess is on
-        the high side, since work grows as the square, but less so if the next pass has to start afresh."""
+        """A guess at the size of the k-th path, from how many paths the last pass met above its margin.
+
+        The guess errs on the high side, because work grows as the inverse square of the threshold. It errs less if
+        the next pass has to start afresh, since a wasted pass then costs more.
+        """
         margin = self.bounds.margin * threshold
         met = sum(size >= margin for size in sizes)
         guess = margin * (met / k) ** 0.4 * (0.9 if self.frontiers is None else 0.95)
@@ -85,7 +92,8 @@ class Search:
         return min(guess, float(self.missed))  # any higher, and the next pass would find nothing new
 
     def above(self, threshold: float, k: int | None = None) -> Found:
-        """Every path above the threshold. Given k, the k largest met so far, above it or not."""
+        """One pass, which finds every path above the threshold. Given k, it returns the k largest paths that it met,
+        even if some are under the threshold."""
         self._check_scale(threshold)
         resumed = self.frontiers is not None and k is not None and k == self.k
         self.threshold, self.k, self.work = threshold, k, 0
@@ -115,9 +123,9 @@ class Search:
         self.choices = self.roots.choices.new_zeros(0, self.top + 2)  # theirs, with the source's stage last
 
     def _check_scale(self, threshold: float) -> None:
-        """Bounds are roots of sums of squares, so both sides of a product must be far from the type's limits.
+        """Refuse a model whose numbers would overflow or underflow when they are squared, as every bound needs.
 
-        Small products matter only to a search that goes as low as they are, which `threshold` says.
+        Products that underflow are harmless as long as the `threshold` is far above them.
         """
         least = torch.finfo(self.roots.g.dtype).tiny ** 0.25
         stream, g = float(self.batch.last.abs().max()), float(self.roots.g.abs().max())
@@ -153,6 +161,7 @@ class Search:
                 self.advance()
 
     def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
+        """Add to the frontier each suffix's candidates for skipping stage n, and for entering its blocks."""
         table, first = self.transitions.tables[n], 0
         skipped = Suffixes(table.carried(live.g, back=True), table.skips[live.states], live.choices)
         frontier.skips.append(Candidates(skipped, self.bounds.of_suffixes(n - 1, skipped.states, skipped.g)))
@@ -166,7 +175,8 @@ class Search:
             self.frontiers = None
 
     def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
-        """What passes the threshold now, and did not before."""
+        """The suffixes that go on below stage n: the candidates that pass the threshold now, and did not in an
+        earlier pass."""
         for skips in frontier.skips:
             yield skips.live[self._passing(skips)[:, 0]]
         for entries in frontier.entries:
@@ -178,20 +188,24 @@ class Search:
                 yield self._children(n, steps, some)
 
     def _steps(self, n: int, entered: Entries, live: Suffixes) -> Steps:
+        """Bound each step of a block, for the suffixes that have entered it."""
         table, gz = entered.table, entered.block.write_back(live.g)
         below = table.expand(-1, len(live), -1, -1) if table.shape[1] == 1 else table[:, live.states]
         bounds = self.bounds.of_children(n, entered.block, below, gz)
         return Steps(live, bounds.movedim(3, 1), entered, gz, below.movedim(3, 1))
 
     def _passing(self, candidates: Candidates) -> Tensor:
-        """The indices of the ways to follow, which are then taken. A way into DEAD has the bound 0, and never is."""
+        """The indices of the candidates that newly pass the threshold. They are marked as followed.
+
+        A candidate that would leave the set has the bound 0, and so never passes.
+        """
         bounds, low, high = candidates.bounds, self.bounds.margin * self.threshold, candidates.taken_above
         above, candidates.taken_above = bounds >= low, min(low, high)
         self.missed = self.missed.maximum(bounds.masked_fill(above, 0).max() / self.bounds.margin)
         return (above if high == math.inf else above & (bounds < high)).nonzero()
 
     def _children(self, n: int, candidates: Steps, picks: Tensor) -> Suffixes:
-        """The suffixes that `picks` names, each by its port, unit, parent and label."""
+        """Extend suffixes by a step. Each row of `picks` names a port, a unit, the suffix to extend, and a label."""
         block, (port, unit, parent, label) = candidates.entered.block, picks.T
         gz = candidates.gz[parent, :, :, unit]
         if self.n_labels > 1:

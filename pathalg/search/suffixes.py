@@ -22,7 +22,7 @@ SKIP = -1
 
 @dataclass(frozen=True)
 class Suffixes:
-    """Some suffixes that all read the stream after one stage."""
+    """Some suffixes that have all come down to the same stage."""
 
     g: Tensor  # [n, batch, pos, d_model]
     states: Tensor  # [n]
@@ -32,7 +32,7 @@ class Suffixes:
         return len(self.states)
 
     def __getitem__(self, index: Tensor) -> Suffixes:
-        """`index` is in increasing order, so one of full length chooses all."""
+        """The suffixes with these indices, which must be distinct and in increasing order."""
         if len(index) == len(self):
             return self
         return Suffixes(self.g.index_select(0, index), self.states[index], self.choices[index])
@@ -50,7 +50,10 @@ def in_chunks(parts: list[Suffixes], size: int) -> Iterator[Suffixes]:
 
 @dataclass
 class Candidates:
-    """Some ways on from suffixes at one stage, with a bound for each. A later pass may take more of them."""
+    """Possible extensions of some suffixes at one stage, each with a bound on the paths that it can lead to.
+
+    Those whose bounds pass the threshold are followed. The others wait, in case a later pass lowers the threshold.
+    """
 
     live: Suffixes
     bounds: Tensor
@@ -59,7 +62,10 @@ class Candidates:
 
 @dataclass
 class Entries(Candidates):
-    """Into a block, by any of its steps. Most suffixes go no further, so their steps are never bounded one by one."""
+    """One candidate for each suffix, which stands for all its extensions by a step of one block.
+
+    Most suffixes fail this one test, and so their steps never have to be bounded one by one.
+    """
 
     block: LinearLayer
     first: int  # the number of the block's first step in its stage
@@ -68,7 +74,7 @@ class Entries(Candidates):
 
 @dataclass
 class Steps(Candidates):
-    """By each step of a block. `bounds` and `below` are [port, unit, n, label]."""
+    """A candidate for each suffix and each step of one block. `bounds` and `below` are [port, unit, n, label]."""
 
     entered: Entries
     gz: Tensor  # [n, batch, pos, unit, d]
@@ -77,7 +83,7 @@ class Steps(Candidates):
 
 @dataclass
 class Frontier:
-    """The ways on from one stage."""
+    """All the candidates at one stage: to skip it, to enter one of its blocks, or to take a particular step."""
 
     skips: list[Candidates] = field(default_factory=list)  # past it: `live` has the states below
     entries: list[Entries] = field(default_factory=list)
@@ -90,7 +96,8 @@ class Frontier:
 
 
 def path_of(choices: list[int], transitions: Transitions, labels: Labels) -> Path:
-    """A finished suffix's choices are those of its stages, and then the stage of its source."""
+    """The path that a finished suffix stands for. `choices` has its choice at each stage, and then the number of the
+    stage at which its source lies."""
     maps, start = transitions.maps, choices[-1]
     taken = [(n, *divmod(code, len(labels.names))) for n, code in enumerate(choices[:-1]) if code != SKIP]
     source = _source(maps[start].sources, taken[0][1])
@@ -101,7 +108,7 @@ def path_of(choices: list[int], transitions: Transitions, labels: Labels) -> Pat
 
 
 def _source(owners: list[Sources], number: int) -> Node:
-    """A stage's sources are numbered over their owners, and within each over units."""
+    """The source with this number. A stage's sources are numbered owner by owner, and within each unit by unit."""
     owner, *others = owners
     if number >= len(owner.members):
         return _source(others, number - len(owner.members))
@@ -109,7 +116,7 @@ def _source(owners: list[Sources], number: int) -> Node:
 
 
 def _step(blocks: list[LinearLayer], number: int) -> Step:
-    """Steps run over a stage's blocks, within each over units, and within each over ports."""
+    """The step with this number. A stage's steps are numbered by block, then by unit, and then by port."""
     block, *others = blocks
     unit, port = divmod(number, len(block.ports))
     if unit >= len(block.members):
