@@ -83,7 +83,8 @@ class Scores:
                 continue
             mask = self.offsets[..., queries, seen].expand(len(v), -1, -1, -1, -1)
             inputs = self.q[:, :, queries].transpose(2, 3), self.keys[..., seen, :], v[..., seen, :], mask
-            z = F.scaled_dot_product_attention(*(x.flatten(0, 1) for x in inputs), scale=self.scale)  # type: ignore[call-arg]
+            q, k, values, mask = (x.flatten(0, 1) for x in inputs)
+            z = F.scaled_dot_product_attention(q, k, values, mask, scale=self.scale)
             parts.append(z.unflatten(0, v.shape[:2]))
         return torch.cat([z.transpose(2, 3) for z in parts], 2)
 
@@ -231,7 +232,7 @@ class Mixing:
 def _exp(log_A: Tensor) -> Tensor:
     """Weights far under rounding level become 0, since a processor is very slow with numbers that underflow."""
     least = math.log(torch.finfo(log_A.dtype).tiny) / 2
-    return F.threshold_(log_A.clamp(min=least - 1).exp_(), math.exp(least), 0.0)
+    return torch.threshold_(log_A.clamp(min=least - 1).exp_(), math.exp(least), 0.0)
 
 
 def _by_head(x: Tensor) -> Tensor:

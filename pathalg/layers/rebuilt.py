@@ -36,7 +36,7 @@ class Rebuilt(Linearised):
         return self.whole().out
 
     @property
-    def z(self) -> Tensor:  # type: ignore[override]
+    def z(self) -> Tensor:
         return self.whole().z
 
 
