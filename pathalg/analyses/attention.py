@@ -16,6 +16,7 @@ from pathalg.analyses.result import ModelResult
 from pathalg.arguments import flag
 from pathalg.engine.run import Run
 from pathalg.isolation import plain_torch
+from pathalg.layers.ablation import baseline_weights
 from pathalg.layers.contract import Cache
 from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
@@ -151,6 +152,10 @@ def row_patterns(run: Run, row: int, heads: Collection[Node]) -> dict[Node, Tens
     runs = [[example.prompt], [example.baseline]] if example.baseline else [[example.prompt]]
     start = min(example.first_difference, len(example.prompt) - 1) if example.baseline else 0
     patterns, _ = _attend(weights, embed(weights, runs, [0], start), heads)
+    if weights.baseline is not None:
+        other = baseline_weights(weights, [example.baseline_length])
+        for head, pattern in _attend(other, embed(other, runs, [0]), heads)[0].items():
+            patterns[head] = torch.stack([patterns[head][0], pattern[1]])
     return {head: pattern[:, 0].cpu() for head, pattern in patterns.items()}
 
 

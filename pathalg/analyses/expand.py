@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 from pathalg.errors import PathalgError
 from pathalg.loading.load import ModelLike, load
+from pathalg.model.changes import possible_changes
 from pathalg.model.graph import lower
 from pathalg.model.nodes import Path
 from pathalg.model.rules import CONTRAST, FROZEN, Rule, rule_named
+from pathalg.paths.circuit_file import is_circuit_file
 from pathalg.paths.names import parse_split
+from pathalg.paths.notation import parse
 from pathalg.paths.selection import Paths, PathSet, select
 from pathalg.rendering.views import CircuitDiagram, Diagram
 from pathalg.types import Splits
@@ -45,13 +48,17 @@ def expand(
         49
     """
     shape = load(model).shape
+    names = list(parse(paths).names()) if isinstance(paths, str) and not is_circuit_file(paths) else []
+    changes = [change for change in possible_changes(shape) if any(name.matches(change, True) for name in names)]
 
     def under(chosen: Rule) -> PathSet:
-        graph = lower(shape, chosen)
+        graph = lower(shape, chosen, changes)
         return select(graph.splitting(parse_split(split, graph)), paths, rule is not None)
 
     if rule is not None:
         return under(rule_named(rule))
+    if changes:
+        return under(CONTRAST)
     frozen = under(FROZEN)
     if frozen or not isinstance(paths, str):
         return frozen

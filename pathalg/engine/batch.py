@@ -172,6 +172,15 @@ class Batch:
             self._stages[graph.split] = [*stages, StageMaps(last, [], self._changes[-1])]
         return self._stages[graph.split]
 
+    def attention_from(self, part: Linearised, position: int) -> Tensor | None:
+        """[run, batch, head, key]: where some heads looked from one position of the tail, each run in its own model."""
+        own = part.component.attention_from(part, position)
+        for change in (change for changes in self._changes for change in changes if isinstance(change, LayerChange)):
+            if change.part is part and change.theirs is not None and own is not None:
+                other = change.theirs.layer.attention_from(change.theirs.part, position)
+                return None if other is None else torch.stack([own[0], other[1]])
+        return own
+
     def carried(self, graph: Graph, x: Tensor, after: int, to: int | None = None) -> Tensor:
         """Vectors [n, batch, pos, d_model] from the stream after one stage, as the skips bring them to a later one,
         or by default to the end."""

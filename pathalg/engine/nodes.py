@@ -53,13 +53,14 @@ class NodeSums:
         assert isinstance(members, Numbered | Listed)
         self._add((members.like if isinstance(members, Numbered) else members, port, label), sums)
 
-    def without_embeddings(self) -> NodeSums:
-        """Less the sources that are no components of the model: its inputs and biases."""
+    def without_embeddings(self, changes: bool = True) -> NodeSums:
+        """Less the sources that are no components of the model: its inputs and biases, and unless `changes`, the places
+        where a baseline's model differs."""
         kept = NodeSums()
         kept.sums = {
             (units, port, label): sums
             for (units, port, label), sums in self.sums.items()
-            if port is not None or isinstance(units, Node) or units[0].is_component
+            if port is not None or isinstance(units, Node) or units[0].is_component or (changes and units[0].is_change)
         }
         return kept
 

@@ -211,7 +211,8 @@ class Run:
         if paths.is_everything:
             return "use a baseline that differs where this model can see it"
         if self.graph.changes:
-            return "these paths start where the models differ: put '...' where other steps may come between"
+            first = next(node for node in self.graph.stage_of if node.is_change)
+            return f"paths start where the two models differ, as in '{first} ...'"
         pattern = paths.parsed
         open_start = pattern is None or pattern.starts_open or pattern.words[0].names[0].kind in ("tok", "pos")
         if open_start or not self.graph.rule.uses_baseline:

@@ -58,6 +58,9 @@ class Without(Layer):
         shared = self.whole.linearise(self.whole.forward(cache.x, slots), slots, rule, ()).shared
         return Linearised(self, slots, slots.tail(cache.x), slots.tail(cache.out), [], shared=shared)
 
+    def attention_from(self, part: Linearised, position: int) -> Tensor | None:
+        return self.whole.attention_from(part, position)
+
     def activations(self, cache: Cache) -> Tensor:
         return self.whole.activations(cache)
 

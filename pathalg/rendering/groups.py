@@ -77,6 +77,7 @@ def draw(
     copies: Sequence[Sequence[int]] = (),
     direction: int = 1,
     one_column: bool = False,
+    sources: str = "",
 ) -> graphviz.Digraph:
     """The input enters at the tokens in `changed`, and `output` names what is explained. An empty caption leaves
     out the legend too. For an unequal pair, `copies` has the slots at which the prompt repeats a token, and then the
@@ -85,9 +86,13 @@ def draw(
     `direction` is the effect's sign: as in every picture, blue raises the score and orange lowers it. With
     `one_column`, for a narrow screen, there is no row of tokens and each box names its own.
 
+    `sources` names the places where a baseline's model differs.
     An arrow from a group to itself is written in its box, and has no id.
     """
-    entering = _input(tokens, changed, baseline_tokens, copies)
+    entering = _input(tokens, changed, baseline_tokens, copies) if changed or not sources else []
+    if sources:
+        first = min((box.position for box in boxes if box.position is not None), default=len(tokens) - 1)
+        entering, changed = [*entering, sources, "(at every token)"], changed or [first]
     # The axis has the prompt as it was typed, so from here on a position is one of its own tokens.
     repeated = copies[0] if copies else ()
     own = [count - 1 for count in accumulate(slot not in repeated for slot in range(len(tokens)))]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from pathalg.analyses.explanation.changes import is_repaired, repair_of, sources_of
 from pathalg.analyses.explanation.choice import tested_groups, with_patches
 from pathalg.analyses.explanation.groups import (
     LEAST_SHARE,
@@ -23,7 +24,7 @@ from pathalg.analyses.explanation.mixtures import largest_experts, routing_of
 from pathalg.analyses.explanation.result import GROUPS, ROUTES, Explanation, Group, Route
 from pathalg.analyses.explanation.routes import Routes, route_values
 from pathalg.analyses.explanation.survey import Survey
-from pathalg.analyses.explanation.verdict import NEAR_ZERO, opposing, verdict
+from pathalg.analyses.explanation.verdict import NEAR_ZERO, REPAIRED, opposing, verdict
 from pathalg.analyses.explanation.words import Describer, kind_of, members_of
 from pathalg.analyses.patching.experiments import both_ways
 from pathalg.arguments import flag, whole_number
@@ -114,7 +115,10 @@ def explain(
     with counter("explaining", 3 + check) as advance:
         survey = Survey(run, everything, resolution)
         run.audit(survey.totals)
-        effect = Effect.of(run, survey.totals, survey.nodes)
+        effect, repair = Effect.of(run, survey.totals, survey.nodes), repair_of(run)
+        repaired = repair is not None and is_repaired(repair, effect.total, run.measure.negligible)
+        if repair is not None and repaired:
+            effect = replace(effect, near_zero=True, scale=repair.lost)
         large, writes = (large_nodes(sums, LEAST_SHARE * abs(effect.scale)) for sums in (survey.nodes, survey.writes))
         if words:
             chosen, idle = with_patches(run, given_groups(words, survey.nodes, resolution)), list[NodeGroup]()
@@ -131,12 +135,15 @@ def explain(
         advance()
         if check:
             routes = _patched(run, routes)
-        circuit = _circuit(run, words)
+        sources, circuit = sources_of(run, routes), _circuit(run, words)
         within = None if circuit is None else float(run.values(run.select(circuit)).mean())
         tested = check and circuit is not None and not effect.near_zero
         faithfulness = both_ways(run, [run.select(circuit)])[0][1] / effect.total if tested else None
 
     means, direct = found.values.mean(0).tolist(), float(found.direct[-1])
+    if sources is not None:
+        direct = sum(source.direct for source in sources)  # with dU, which is in no stream
+    judged = NEAR_ZERO if effect.near_zero else verdict(described, means, direct, effect.total, top)
     return Explanation(
         predictions=describer.predictions(),
         groups=described,
@@ -153,7 +160,7 @@ def explain(
         experts=experts,
         within=within,
         faithfulness=faithfulness,
-        verdict=NEAR_ZERO if effect.near_zero else verdict(described, means, direct, effect.total, top),
+        verdict=REPAIRED if repaired else judged,
         scale=effect.scale,
         circuit=circuit,
         model_shape=run.graph.shape,
@@ -161,6 +168,8 @@ def explain(
         baselines=findings.baselines if findings else None,
         reply=findings.reply if findings else None,
         answers=by_answer(run, run.everything)[0] if has_long_answers(run) else None,
+        sources=sources,
+        repair=repair,
         question=run.question,
     )
 

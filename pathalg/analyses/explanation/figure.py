@@ -5,6 +5,7 @@ from dataclasses import replace
 import graphviz
 
 from pathalg.analyses.explanation.result import Explanation, Group
+from pathalg.analyses.explanation.starts import PROMPT
 from pathalg.questions.question import Question
 from pathalg.rendering.captions import question_caption
 from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, bare, draw
@@ -16,6 +17,7 @@ LEAST_FLOW, MAX_ARROWS = 0.1, 14  # a share of the effect
 ORDINALS = {1: "1st ", 2: "2nd ", 3: "3rd "}
 WARNINGS = {
     "near zero": ["This effect is near zero: these flows cancel, and shares are of the largest node."],
+    "repaired": ["Shares are of what is lost directly, most of which later components make up for."],
     "cancelling": ["These large values only cancel, and are not a circuit."],
     "not borne out": ["Patching these groups does not bear their shares out."],
     "spread thin": ["This effect is spread too thin for these groups, which show only a part of it."],
@@ -62,12 +64,19 @@ def figure(
     changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
     output = as_typed([question.target + (f" vs {question.versus}" if question.versus else "")]) or question.measure
     lines = [*question_caption(question, explanation.total), *WARNINGS.get(explanation.verdict, [])]
-    if explanation.within is not None and explanation.verdict != "near zero":
+    if explanation.within is not None and explanation.has_shares:
         restored = "" if explanation.faithfulness is None else f", and {explanation.faithfulness:.0%} when patched"
         lines.append(f"with no other heads: {explanation.within / explanation.total:.0%} of that{restored}")
     copies = [question.copies(run) for run in question.alignment or ()]
     texts = question.tokens, changed, question.baseline_tokens, output, lines if caption else []
-    return draw(boxes, arrows, *texts, copies, direction=1 if explanation.scale >= 0 else -1, one_column=one_column)
+    direction = 1 if explanation.scale >= 0 else -1
+    return draw(boxes, arrows, *texts, copies, direction, one_column, _changes(explanation))
+
+
+def _changes(explanation: Explanation) -> str:
+    """Where the baseline's model differs, for the box in which paths start."""
+    names = [source.node for source in explanation.sources or () if source.kind != PROMPT]
+    return " ".join(names) if len(names) <= 4 else f"{' '.join(names[:3])} and {len(names) - 3} more"
 
 
 def _role(group: Group) -> str:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 from pathalg.analyses.explanation.groups import LAST
 from pathalg.analyses.explanation.printing import COLUMNS, few
 from pathalg.analyses.explanation.result import Explanation, Group
-from pathalg.analyses.explanation.summary import percent
 from pathalg.analyses.explanation.verdict import NEAR_ZERO
+from pathalg.analyses.explanation.wording import percent
 from pathalg.analyses.result import Result
 from pathalg.errors import PathalgError
 from pathalg.questions.question import Question

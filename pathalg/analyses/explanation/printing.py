@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pathalg.analyses.cues import answer_lines, found_tables
-from pathalg.analyses.explanation.summary import percent, sentences
+from pathalg.analyses.explanation import starts
+from pathalg.analyses.explanation.summary import sentences
 from pathalg.analyses.explanation.verdict import NEAR_ZERO, SPREAD_THIN
+from pathalg.analyses.explanation.wording import percent
 from pathalg.questions.cues import FOUND
 from pathalg.rendering.table import Formatted, Table
 from pathalg.text import listed_tokens, number, quoted, unbroken, unbroken_quotes, visible, wrapped
@@ -45,6 +47,7 @@ def tables(explanation: Explanation, looks: int = LOOKS_SHOWN, routes: int | Non
     rows = _group_rows(explanation, looks, FEW_MEMBERS)
     above = [" ".join(sentences(explanation)), "", *map(_shortened, heading)]
     is_audit, much_outside = explanation.within is not None, abs(explanation.ungrouped) > MUCH * abs(explanation.scale)
+    much_outside &= explanation.sources is None  # the table of sources has the direct paths
     outside = _outside_lines(explanation) if is_audit or much_outside or explanation.verdict == SPREAD_THIN else []
     below = [*outside, "A route is the paths that cross just those groups. For the key, patterns and more: --details."]
     return [
@@ -72,6 +75,7 @@ def _opening(
     """The heading, then any reply and cues, and then the groups."""
     above = [*above, *answer_lines(explanation.answers)]
     found = found_tables(explanation.reply, explanation.cues or [], brief)
+    found += starts.tables(explanation, starts.LISTED if brief else MEMBERS_SHOWN)
     if not found:
         return [Table(above, groups, below, COLUMNS)]
     return [Table(above, [], width=COLUMNS), *found, Table([], groups, below, COLUMNS)]
@@ -115,13 +119,13 @@ def _shortened(line: str) -> str:
 
 def _sized(explanation: Explanation, value: float | None) -> Formatted | float | None:
     """A share of the effect, unless that is near zero."""
-    return value if value is None or explanation.verdict == NEAR_ZERO else Formatted(percent(value / explanation.total))
+    return value if value is None or not explanation.has_shares else Formatted(percent(value / explanation.total))
 
 
 def _group_rows(explanation: Explanation, looks: int, members: int, both_patches: bool = False) -> list[Record]:
     rows = []
     for group in explanation.groups:
-        figures = {"value" if explanation.verdict == NEAR_ZERO else "share": group.value, "patched": group.patched}
+        figures = {"share" if explanation.has_shares else "value": group.value, "patched": group.patched}
         if both_patches:
             figures |= {"lost": -group.patch_effect, "restored": group.restore_effect}
         first = {"group": group.name} | {title: _sized(explanation, value) for title, value in figures.items()}
@@ -136,7 +140,7 @@ def _route_rows(explanation: Explanation, most: int | None = None) -> list[Recor
         error = route.standard_error if route else None
         return {
             "#": i,
-            "share": None if explanation.verdict == NEAR_ZERO else _sized(explanation, value),
+            "share": _sized(explanation, value) if explanation.has_shares else None,
             "value": value,
             "s.e.": None if error is None else Formatted(number(error, "")),
             "patched": _sized(explanation, route.patched if route else None),
@@ -166,13 +170,14 @@ def _sum_lines(explanation: Explanation) -> list[str]:
 
 def _outside_lines(explanation: Explanation) -> list[str]:
     def sized(value: float) -> str:
-        if explanation.verdict == NEAR_ZERO:
+        if not explanation.has_shares:
             return number(value)
         return f"{percent(value / explanation.total, '')} of the effect"
 
     lines = [f"The paths that cross no group carry {sized(explanation.ungrouped)}."]
     if abs(explanation.direct) > 0.005 * abs(explanation.scale):
-        lines.append(f"Of those, the direct path from the input to the logits carries {sized(explanation.direct)}.")
+        start = "the input" if explanation.sources is None else "what differs"
+        lines.append(f"Of those, the direct path from {start} to the logits carries {sized(explanation.direct)}.")
     if explanation.within is not None:
         lines.append(f"The paths that use no head outside the groups carry {sized(explanation.within)}.")
     if explanation.faithfulness is not None:

@@ -6,8 +6,10 @@ import math
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from pathalg.analyses.explanation import printing
+from pathalg.analyses.explanation import printing, starts
+from pathalg.analyses.explanation.starts import Repair, Source
 from pathalg.analyses.explanation.summary import sentences
+from pathalg.analyses.explanation.verdict import NEAR_ZERO, REPAIRED
 from pathalg.analyses.result import RunResult
 from pathalg.model.shape import Shape
 from pathalg.questions.cues import Cue, ReplyToken
@@ -157,7 +159,7 @@ class Explanation(RunResult):
         within: For groups that were given, the sum of the paths whose heads are all in them. Otherwise None.
         faithfulness: With `check` as well, the share of the effect that comes back when those paths alone are given
             the prompt's input in the baseline's run. Otherwise None.
-        verdict: "explained"; or "near zero", "cancelling", "not borne out" or "spread thin".
+        verdict: "explained"; or "near zero", "cancelling", "not borne out", "spread thin" or "repaired".
         expr: The account in sympy: a term for each route, with a symbol for each group, and the remainder.
         scale: The size that shares are of: the effect, or if that is near zero, the largest node.
         circuit: For groups that were given, the pattern of the paths that use no other head. Otherwise None.
@@ -166,6 +168,11 @@ class Explanation(RunResult):
         baselines: Those that were found, as `baseline=` takes them. Otherwise None.
         reply: If the target is a token of the model's reply, what each token of that rests on. Otherwise None.
         answers: If the target has several tokens, how the effect divides among them. Otherwise None.
+        sources: If the baseline is another model, where paths start, largest first. Each has its `node`, such as "dm3",
+            its `value` and the `direct` part of that, and for the largest, what it is `patched` at and its `routes`.
+        repair: If components are taken out, what is `lost` directly, what is `made_up`, and the `responders`: each
+            `node`, with the `value` of the paths through it, and the `direct` part that ends there.
+        has_shares: Whether shares of the effect mean something: not if it is near zero, or mostly repaired.
 
     Example:
         >>> run = pa.trace("induction", "A B C A", target="B", versus="C", baseline="D B C A")
@@ -199,10 +206,16 @@ class Explanation(RunResult):
     baselines: list[str | list[int]] | None = None
     reply: list[ReplyToken] | None = None
     answers: dict[str, float] | None = None
+    sources: list[Source] | None = None
+    repair: Repair | None = None
 
     @property
     def summary(self) -> str:
         return " ".join(sentences(self)).replace("\xa0", " ")
+
+    @property
+    def has_shares(self) -> bool:
+        return self.verdict not in (NEAR_ZERO, REPAIRED)
 
     @property
     def has_remainder(self) -> bool:
@@ -282,4 +295,4 @@ class Explanation(RunResult):
         keys = [f"{g.name[:12]}: {' '.join(g.members[:3])}{' …' * (len(g.members) > 3)}" for g in self.groups]
         return "\n".join("    ".join(keys[i : i + 2]) for i in range(0, len(keys), 2))
 
-    views: ClassVar = {"groups": GroupDiagram(_figure), "waterfall": Plot(_waterfall)}
+    views: ClassVar = {"groups": GroupDiagram(_figure), "waterfall": Plot(_waterfall), "change": Plot(starts.plot)}

@@ -149,7 +149,7 @@ def _attention(
     batch, found = transitions.batch, {}
     parts = [part for maps in transitions.maps for part in maps.parts]
     padding = batch.shifts[0] + batch.slots.start
-    look = cache(lambda i, position: parts[i].component.attention_from(parts[i], position))
+    look = cache(lambda i, position: batch.attention_from(parts[i], position))
     for (j, head), position in positions.items():
         i = next(i for i, part in enumerate(parts) if part.component.members.unit_of(head) is not None)
         if (weights := look(i, position)) is not None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from pathalg.analyses.explanation import verdict
+from pathalg.analyses.explanation import starts, verdict
+from pathalg.analyses.explanation.wording import joined, percent
 from pathalg.model.kinds import MLP
 from pathalg.questions.question import Question
 from pathalg.text import as_typed, quoted, unbroken, unbroken_quotes, visible
@@ -23,16 +24,13 @@ MOST_NAMED = 2  # groups whose patches are quoted in one sentence, and heads nam
 
 def sentences(explanation: Explanation) -> list[str]:
     """With no-break spaces inside quoted tokens."""
-    opening = [_prediction(explanation), _dependence(explanation), *_main_route(explanation)]
+    opening = [
+        _prediction(explanation),
+        _dependence(explanation),
+        *starts.sentences(explanation),
+        *_main_route(explanation),
+    ]
     return [*opening, *_mixtures(explanation), *verdict_lines(explanation)]
-
-
-def percent(share: float, sign: str = "+") -> str:
-    return f"{share:{sign}.0%}" if abs(share) > 0.005 else "0%"
-
-
-def joined(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def _said(prediction: Record) -> str:
@@ -51,9 +49,14 @@ def _dependence(explanation: Explanation) -> str:
     ours, theirs = (explanation.predictions[run] for run in ("prompt", "baseline"))
     says = f"it {'still ' * (ours['token'] == theirs['token'])}predicts {_said(theirs)}"
     change = f"the {unbroken_quotes(question.averaged())} is {abs(total):.3g} {'lower' if total >= 0 else 'higher'}"
+    swap, rows = _swap(question), "baselines"
+    if question.baseline_model is not None:
+        model, rows = question.baseline_model.words(question.model), "rows"
+        same = question.tokens == question.baseline_tokens
+        swap = f"In {model}," if same else f"{swap.rstrip(',')}, and in {model},"
     if question.rows == 1:
-        return f"{_swap(question)} {says}, and {change}."
-    return f"{_swap(question)} {says}. Over the {question.rows:,} baselines, {change} on average."
+        return f"{swap} {says}, and {change}."
+    return f"{swap} {says}. Over the {question.rows:,} {rows}, {change} on average."
 
 
 def _swap(question: Question) -> str:
@@ -84,7 +87,7 @@ def _main_route(explanation: Explanation) -> list[str]:
     route = next((route for route in explanation.routes if (route.share or 0) > 0), None)
     if route is None or explanation.verdict == verdict.CANCELLING:
         return []
-    start = f"The main route carries {route.share:.0%} of that"
+    start = f"The main route carries {route.share:.0%} of {'the effect' if explanation.sources else 'that'}"
     stops = [_stop(group) for group in explanation.groups if group.name in route.groups]
     if len(stops) < 2:
         return [f"{start}, and crosses {stops[0] + ' alone' if stops else 'none of the groups'}."]
@@ -100,7 +103,7 @@ def _stop(group: Group) -> str:
 
 
 def _mixtures(explanation: Explanation) -> list[str]:
-    if explanation.routing is None or explanation.verdict in (verdict.NEAR_ZERO, verdict.CANCELLING):
+    if explanation.routing is None or not explanation.has_shares or explanation.verdict == verdict.CANCELLING:
         return []
     routing = explanation.routing / explanation.total
     amount = percent(routing, "") if abs(routing) >= MUCH_ROUTING else f"Only {percent(routing, '')}"
@@ -135,6 +138,10 @@ def verdict_lines(explanation: Explanation) -> list[str]:
             "Check the target, or choose a baseline that changes the answer."
         ]
     groups, total = explanation.groups, explanation.total
+    if explanation.verdict == verdict.REPAIRED:
+        doubted = [g for g in verdict.doubted(groups) if verdict.size(g) >= verdict.DOUBTED * abs(explanation.scale)]
+        names = joined([visible(group.name) for group in doubted])
+        return [f"Patching does not bear out the value of {names}."] if doubted else []
     lines = [*_grounds(explanation), *_set_aside(explanation)]
     for found, what in (
         (verdict.in_series(groups, total), "works only in series with other parts"),
@@ -158,7 +165,9 @@ def _grounds(explanation: Explanation) -> list[str]:
     if explanation.verdict == verdict.CANCELLING:
         return [
             f"Large values only cancel here, so this is not a circuit: the routes against the effect add up to "
-            f"{percent(explanation.opposing / total)} of it. Choose a baseline that is closer to the prompt."
+            f"{percent(explanation.opposing / total)} of it."
+            + " Choose a baseline that is closer to the prompt."
+            * (explanation.sources is None)
         ]
     if explanation.verdict == verdict.NOT_BORNE_OUT:
         figures = [

@@ -72,7 +72,7 @@ class Survey:
             return self._add(Transitions(binding, batch), batch.labels(resolution))
 
         self.totals = run.executor.by_row(work, sweep_vectors(graph, 1) + self.vectors)
-        self.nodes = NodeValues(gathered(run, self._through).without_embeddings(), len(run.rows))
+        self.nodes = NodeValues(gathered(run, self._through).without_embeddings(changes=False), len(run.rows))
         self.writes = NodeValues(gathered(run, self._writes), len(run.rows))
 
     def all_paths(self, transitions: Transitions) -> AllPaths:

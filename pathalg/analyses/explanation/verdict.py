@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 EXPLAINED, NEAR_ZERO, SPREAD_THIN = "explained", "near zero", "spread thin"
 CANCELLING, NOT_BORNE_OUT = "cancelling", "not borne out"
+REPAIRED = "repaired"  # later components make up for most of what is taken out
 
 FOLD = 3  # two figures disagree if they differ in sign, or by this factor
 # These are shares of the effect.

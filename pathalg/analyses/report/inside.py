@@ -8,6 +8,7 @@ from pathalg.analyses.report.places import Places
 from pathalg.engine.nodes import NodeSums, NodeValue, NodeValues, node_sums
 from pathalg.engine.run import Run
 from pathalg.engine.transitions import Binding
+from pathalg.model.changes import what_changed
 from pathalg.model.nodes import POS, REST, TOK, Node, Position, node_of, word
 from pathalg.paths.notation import parse_word
 from pathalg.rendering import style
@@ -90,7 +91,7 @@ class Inside:
 def _split_for(only: str) -> str | None:
     """All the layers of the kind that a name goes inside."""
     (name,) = parse_word(only, "").names
-    return "features" if name.kind == "f" else f"{name.kind}_" if name.units else None
+    return "features" if name.kind == "f" else f"{name.kind}_" if name.units and name.kind != "d" else None
 
 
 def described(node: Node, is_difference: bool) -> str:
@@ -100,6 +101,8 @@ def described(node: Node, is_difference: bool) -> str:
         if node.index != REST:
             return f"{kind.noun} {node.index} of {whole}"
         return f"the {kind.rest} part of {whole}, which is in none of its {kind.plural}"
+    if node.is_change:
+        return f"what the two models do differently in {what_changed(node)}"
     if kind.numbers == 2:
         return f"{kind.noun} {node.index} of layer {node.layer}"
     change = "change in the " * (is_difference and node in (TOK, POS))
