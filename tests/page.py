@@ -96,14 +96,7 @@ def assert_offers_are_true(page, answer):
             if found["kind"] == "sum":
                 assert [float(above.replace("−", "-"))] == shown([found["value"]]), command
             continue
-        listed = (
-            next(found[key] for key in ("routes", "paths", "nodes") if key in found)
-            if found["kind"] != "sum"
-            else [
-                {"node": name, "value": value}
-                for name, value in sorted(found["groups"].items(), key=lambda g: -abs(g[1]))
-            ][: len(above)]
-        )
+        listed = next(found[key] for key in ("routes", "paths", "nodes") if key in found)
         assert [name for name, _ in above] == [row.get("path") or row.get("node") for row in listed], command
         assert [float(value.replace("−", "-")) for _, value in above] == shown(row["value"] for row in listed), command
     return kinds

@@ -1,9 +1,11 @@
-"""The page of models that have experts, routers, other mixers and gated heads."""
+"""The page of models that have experts, routers, other mixers and gated heads, and of a change to a model."""
 
 import pytest
 import shrunken
 import tiny
-from page import assert_is_readable, assert_offers_are_true, figures, in_python, shown, texts
+import torch
+import two_models
+from page import assert_is_readable, assert_offers_are_true, figures, in_python, rows, shown, texts
 
 import pathalg as pa
 
@@ -35,3 +37,22 @@ def test_a_model_with_no_heads_has_a_page(visit):
     assert figures(page, "#routes tbody td.value") == shown(route.value for route in pa.explain(run).routes)
     assert "mixer" in page.inner_text("#groups")
     assert_is_readable(page)
+
+
+def test_an_ablation_shows_where_its_paths_start_and_the_attention_of_the_changed_model(visit):
+    run = pa.trace(tiny.model("gpt2"), tiny.IDS, 5, 1, baseline_without="0.0,0.1")
+    page = visit(pa.report(run, top=6, groups=2).html)
+    assert "0.0, 0.1 zeroed" in page.inner_text("#other-model")
+    sources = texts(page, "#sources code")
+    assert sorted(sources) == ["d0.0", "d0.1"]
+    assert figures(page, "#sources td.value") == shown(pa.evaluate(run, f"{source} ...") for source in sources)
+    assert all(source in " ".join(texts(page, "#input text")) for source in sources)
+    assert_is_readable(page)
+    rows(page, "responders").filter(has_text="head").first.click()
+    block = page.locator(".attention").first
+    head, query = int(block.get_attribute("data-head")[2]), int(block.get_attribute("data-query"))
+    changed = two_models.without_heads(tiny.oracle("gpt2"), {(0, 0), (0, 1)})
+    expected = changed(torch.tensor([tiny.IDS]), output_attentions=True).attentions[1][0, head, query, : query + 1]
+    in_baseline = [float(text or 0) for text in texts(block.locator(".strip").last, "small")]
+    assert in_baseline == pytest.approx(expected.tolist(), abs=0.0051)
+    assert assert_offers_are_true(page, in_python(run))["sum"] > 2

@@ -31,6 +31,10 @@ from pathalg.symbolic.terms import term
 from pathalg.text import counted, printable, unbroken_quotes
 from pathalg.types import Record, Splits
 
+POOL = 3  # the length of the ranking that routes take their paths from, in lengths of the page's own
+SHORT = 15  # paths that are ranked for a further cue
+STARTS = 12  # sources listed, where the baseline is another model
+
 
 @dataclass(frozen=True)
 class Request:
@@ -49,14 +53,12 @@ class Request:
 class Account:
     """Writes the lists, and notes each path and component that they name, and where each head is shown."""
 
-    def __init__(self, run: Run, request: Request, language: Language, searches: bool) -> None:
-        """`searches` says whether a set that has none of the largest paths is worth a search of its own."""
-        self.run, self.request, self.language, self.searches = run, request, language, searches
+    def __init__(self, run: Run, request: Request, language: Language, in_full: bool) -> None:
+        """Unless it is `in_full`, one short ranking serves for all its lists of paths."""
+        self.run, self.request, self.language, self.in_full = run, request, language, in_full
         self.chosen = run.select(request.paths, request.split)
         split = _split(run.select(None, request.split))
-        options = {"top": request.top, "positions": request.positions, "prove": request.prove, "check": request.check}
-        self.ranking_call = Call("rank", request.paths, options | {"split": split})
-        self.ranking: Ranking = self.ranking_call.on(run)
+        self.resolution = run.resolution(request.positions, self.chosen)
         self.explanation: Explanation | None = None
         self.notes: list[str] = []
         if run.graph.rule.uses_baseline:
@@ -69,7 +71,14 @@ class Account:
         self.inside = Inside(run, self.places, language)
         self.listings = None
         if self.explanation and self.places.classes is not None:
-            self.listings = Listings(run, self.places, _split(run.select(groups, request.split)) or split, request.top)
+            top = POOL * request.top if in_full else min(request.top, SHORT)
+            self.listings = Listings(run, self.places, _split(run.select(groups, request.split)) or split, top)
+        if self.listings and not in_full and request.paths is None:
+            self.ranking_call, self.ranking = self.listings.call, self.listings.pool
+        else:
+            options = {name: getattr(request, name) for name in ("top", "positions", "prove", "check")}
+            self.ranking_call = Call("rank", request.paths, options | {"split": split})
+            self.ranking = self.ranking_call.on(run)
         self.paths: dict[str, Record] = {}
         self.nodes: dict[str, Node] = {}
         self.queries: dict[Node, dict[Position, None]] = defaultdict(dict)
@@ -80,14 +89,17 @@ class Account:
         effect = explanation.total if explanation else self.run.output
         if self.chosen.is_everything and not explanation:
             effect = self.ranking.total
+        ranking = self._ranking(effect)
+        if self.listings:  # the search finds these too
+            self._listing(_whole(self.listings.call, self.listings.pool))
         return {
             "explains": printable(unbroken_quotes(question.explained())),
             "effect": effect,
             "n_rows": question.rows,
             "lines": list(map(printable, question.lines(total=effect))),
             "notes": list(map(printable, question.notes)),
-            "ranking": self._ranking(effect),
-            "placed": self.listings and self._listing(_whole(self.listings.call, self.listings.pool)),
+            "baseline_model": question.baseline_model and printable(question.baseline_model.words(question.model)),
+            "ranking": ranking,
             "explanation": explanation and self._explanation(explanation),
             "paths": self.paths,
             "components": self._components(),
@@ -106,7 +118,7 @@ class Account:
         }
 
     def _explanation(self, explanation: Explanation) -> Record:
-        numbers = {group.name: j for j, group in enumerate(explanation.groups)}
+        numbers, repair = {group.name: j for j, group in enumerate(explanation.groups)}, explanation.repair
         groups = [self._group(group) for group in explanation.groups]
         routes = [
             asdict(route) | {"groups": [numbers[name] for name in route.groups]} | self._set(route.pattern, True)
@@ -121,15 +133,25 @@ class Account:
             "verdict": explanation.verdict,
             "standard_error": explanation.standard_error,
             "remainder": explanation.remainder,
+            "scale": explanation.scale,
             "has_shares": explanation.verdict != NEAR_ZERO,
             "notes": self.notes,
             "outside": list(map(printable, route_table(explanation).below)),
             "answers": explanation.answers and [[printable(k), value] for k, value in explanation.answers.items()],
             "command": self.language.write(self.explanation_call),
+            "sources": self._named([vars(source) for source in explanation.sources or ()][:STARTS]),
+            "repair": repair and vars(repair) | {"responders": self._named(repair.responders)},
             "groups": groups,
             "routes": routes,
             "arrows": arrows,
         }
+
+    def _named(self, records: Sequence[Record]) -> list[Record]:
+        """Those whose `node` anything passes, each of which can then be opened."""
+        passed = [(record, found[0]) for record in records if (found := self.inside.through(record["node"], 1))]
+        for _, found in passed:
+            self._note(node_of(found.item), None)
+        return [{key: record.get(key) for key in ("node", "value", "direct", "patched")} for record, _ in passed]
 
     def _group(self, group: Group) -> Record:
         word, classes, members = parse_word(group.pattern, ""), self.places.classes, []
@@ -155,7 +177,7 @@ class Account:
         return flow | self._set(pattern, True) | {"once": once if differs else None}
 
     def _set(self, pattern: str, search: bool) -> Record:
-        listed = self.listings and self._listing(self.listings.of(pattern, search and self.searches))
+        listed = self.listings and self._listing(self.listings.of(pattern, search and self.in_full))
         return {"pattern": pattern, "paths": []} | (listed or {})
 
     def _listing(self, listing: Listing) -> Record:
@@ -210,7 +232,7 @@ class Account:
         }
 
     def _row(self, row: int) -> Record:
-        resolutions = [self.places.resolution, self.run.resolution(self.request.positions, self.chosen)]
+        resolutions = [self.places.resolution, self.resolution]
         record = row_record(self.run, row, self.queries, resolutions)
         if self.explanation is None:
             return record

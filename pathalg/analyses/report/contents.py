@@ -17,7 +17,7 @@ from pathalg.text import as_typed, pictured, printable, readable, visible
 from pathalg.types import Record
 
 MAX_PATHS = 300
-MAX_CUES = 3  # each costs an explanation and two rankings
+MAX_CUES = 3  # each costs an explanation and a short ranking
 
 
 def gather(run: Run, request: Request, language: Language) -> Record:
@@ -26,7 +26,7 @@ def gather(run: Run, request: Request, language: Language) -> Record:
         run = with_cues(run)
         language = language.with_cue(None) if run.has_baseline else language
     labels, findings = group_names(run.graph, request.names), run.findings
-    accounts = [Account(run, request, language, searches=True).record()]
+    accounts = [Account(run, request, language, in_full=True).record()]
     explained = {}  # the account of each cue that has one
     if findings is not None and run.has_baseline:
         explained = {i: 0 for i, cue in enumerate(findings.cues) if cue.chosen}
@@ -34,7 +34,7 @@ def gather(run: Run, request: Request, language: Language) -> Record:
             other = with_cues(run, name)
             if _chosen(other.findings) == [findings.cues[i].positions]:
                 explained[i] = len(accounts)
-                accounts.append(Account(other, request, language.with_cue(name, token), searches=False).record())
+                accounts.append(Account(other, request, language.with_cue(name, token), in_full=False).record())
     return {
         "model": visible(run.question.model),
         "rule": run.question.rule,

@@ -19,7 +19,6 @@ from pathalg.paths.automaton import Automaton
 from pathalg.paths.notation import Name, parse_word
 from pathalg.types import Record
 
-POOL = 3  # the long ranking's length, in those of the page's own
 MOST, FEW = 12, 3  # paths that a set lists, from the long ranking and from a search of its own
 
 
@@ -35,7 +34,7 @@ class Listings:
     def __init__(self, run: Run, places: Places, split: list[str] | None, top: int) -> None:
         """`split` must hold every layer that a group goes inside."""
         self.run, self.places = run, places
-        self.call = Call("rank", None, {"top": POOL * top, "positions": places.positions, "split": split})
+        self.call = Call("rank", None, {"top": top, "positions": places.positions, "split": split})
         self.pool: Ranking = self.call.on(run)
 
     def of(self, pattern: str, search: bool) -> Listing:

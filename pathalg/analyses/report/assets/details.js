@@ -102,7 +102,7 @@ function largestPaths(set) {
 
 function groupLink(i) {
   const open = () => goDown({ ...NOTHING_CHOSEN, view: "explanation", group: i });
-  return element("p", {}, chip(i), " ", link(groupWords(i).description, open, `group ${i}`));
+  return element("p", { class: "group-link" }, chip(i), " ", link(groupWords(i).description, open, `group ${i}`));
 }
 
 const routeDetail = (route) => [
@@ -196,7 +196,7 @@ function insideTable({ title, column, rows, command }) {
   const name = (row) => [code(row.node), known(tokenAt(row.at)) && ` at ${quoted(tokenAt(row.at))}`, extraFigures(row)];
   const columns = [{ title: column, class: "words", cell: name }, valueColumn(rows)];
   const options = (row) => ({ key: row.node, open: row.command && (() => goDown({ part: row.node })) });
-  return [subheading(title), table(column === "through" ? "ports" : "parts", columns, rows, options), sameBy(command)];
+  return [subheading(title), table(column === "through" ? "ports" : "parts", columns, rows, options), sameBy(command, rows.length < 12 ? "this table" : undefined)];
 }
 
 const partDetail = (part) => [

@@ -44,6 +44,11 @@ function dottedLine(from, to) {
   return shape("path", { class: "hop", d: `M${a.x},${start}C${side},${start} ${side},${end} ${b.x},${end}`, ...look });
 }
 
+function sharesInWords() {
+  if (!explanation.has_shares) return `Percentages are of ${signed(explanation.scale)}, not of the effect.`;
+  return `Percentages are shares of the ${account.effect < 0 ? "negative " : ""}${account.n_rows > 1 ? "mean " : ""}effect.`;
+}
+
 function drawFigure() {
   if (!chosenRow().figures) {
     showLegend(null);
@@ -51,7 +56,7 @@ function drawFigure() {
   }
   const [route, group, arrow, set] = [chosenRoute(), chosenGroup(), chosenArrow(), chosenSet()];
   showLegend({
-    brief: "Percentages are shares of the effect.",
+    brief: sharesInWords(),
     shows: set ? `Lit: ${setName()}, ${signed(set.value)}` : `The groups of its explanation (${explanation.verdict})`,
     more: [
       "An arrow is all that goes from one group to the next, also by parts that are not shown.",

@@ -46,6 +46,7 @@ const GLOSSARY = [
   ["s.e.", "The standard error of a mean over rows."],
   ["tok, pos", "The token embedding and the position, where paths start. With a baseline, the difference in each."],
   ["d9.9, dm3, dU", "Where paths start if the baseline is another model: how a head, an MLP or the unembedding differs."],
+  ["direct", "The part of a component's value that it writes straight to the logits."],
   ["chance", "With no baseline, the score at equal logits. It is a constant, which the other paths climb from."],
   ["9.6, 9.6:q", "Head 6 of layer 9, counting from 0. After the colon is its port: query, key, value, or g for a gate."],
   ["m0, m0.12", "The MLP of layer 0, and its neuron 12."],

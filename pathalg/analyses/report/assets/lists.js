@@ -111,7 +111,7 @@ function explanationLists() {
   if (!explanation) return [heading("There is no explanation"), notice(data.unexplained)];
   return [
     explanation.notes.map((text) => notice(text)),
-    startTable(),
+    changeTables(),
     heading("Groups"),
     groupTable(),
     heading("Routes"),
@@ -122,19 +122,34 @@ function explanationLists() {
   ];
 }
 
+/** Components, each of which opens. */
+function nodeTable(id, title, records, last) {
+  const name = (record) => [code(record.node), element("span", { class: "note" }, component(record.node).about)];
+  const columns = [{ title, class: "words", cell: name }, valueColumn(records), last];
+  return table(id, columns, records, ({ node }) => ({
+    key: node,
+    open: (inPlace) => choose({ node }, inPlace),
+    chosen: node === state.node,
+  }));
+}
+
 /** Where the baseline is another model, paths start at each component that differs. */
-function startTable() {
-  if (!explanation.starts) return null;
-  const { rows, command } = explanation.starts;
-  const name = (row) => [code(row.name), " ", component(row.name).about];
-  const columns = [{ title: "source", class: "words", cell: name }, valueColumn(rows)];
-  const options = (row) => ({ key: row.name, open: (inPlace) => choose({ node: row.name }, inPlace), chosen: row.name === state.node });
-  return [heading("Where its paths start"), table("starts", columns, rows, options), sameBy(command)];
+function changeTables() {
+  const { sources, repair } = explanation;
+  const figure = (key) => ({ title: key, class: key, cell: (record) => known(record[key]) && signed(record[key]) });
+  return [
+    sources.length > 0 && [heading("Where the paths start"), nodeTable("sources", "source", sources, figure("patched"))],
+    repair && [
+      heading("How the rest responds"),
+      note(`Of ${signed(repair.total)}, what was taken out wrote ${signed(repair.lost)} straight to the logits.`),
+      nodeTable("responders", "through", repair.responders, figure("direct")),
+    ],
+  ];
 }
 
 /** The command that gives what is just above it. */
-const sameBy = (command, what = "this table") => [
-  note(`This gives ${what}.`, /\btop\b/.test(command) && " Raise top to list more."),
+const sameBy = (command, what = "this table. With a larger top, it lists more") => [
+  note(`This gives ${what}.`),
   copyable(command, "command"),
 ];
 

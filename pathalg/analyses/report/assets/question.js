@@ -114,6 +114,8 @@ function showQuestion() {
     byId("texts"),
     labelled("prompt", promptText(ownText(row, 0))),
     differs && labelled("baseline", folded(baseline, (piece) => piece.changed, changedText)),
+    account.baseline_model &&
+      labelled(differs ? "" : "baseline", element("span", { id: "other-model" }, !differs && "the same prompt, ", "in ", account.baseline_model)),
     data.reply.length > 0 && labelled("reply", replyText()),
     data.accounts.length > 1 && labelled("cue", cueChoice()),
     account.n_rows > 1 && labelled("row", element("span", {}, rowChoice(), " ", rowAnswer())),

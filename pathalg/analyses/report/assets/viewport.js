@@ -122,6 +122,7 @@ function pictureAsText() {
     const text = pieces.map((piece, i) => (kept[i] ? piece.text : i && !kept[i - 1] ? "" : " … ")).join("");
     if (!run || pieces.some((piece) => piece.changed)) write(`${run ? "baseline" : "prompt"}${inRow}: ${text}`);
   });
+  if (account.baseline_model) write(`the baseline is run in ${account.baseline_model}`);
   write(legend.shows);
   for (const title of copy.querySelectorAll("title")) title.remove();
   parts.push(filled(copy, { x: (width - box.width) / 2, y: y + 10, width: box.width, height: box.height }, []));
