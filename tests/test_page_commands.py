@@ -8,6 +8,7 @@ import tiny
 from page import BASELINE, PROMPT, assert_offers_are_true, figures, in_python, pair, shown, texts
 
 import pathalg as pa
+from pathalg.search import beam
 
 pytestmark = pytest.mark.xdist_group("page")
 
@@ -34,6 +35,15 @@ def test_in_python(visit, question, options):
     kinds = assert_offers_are_true(page, in_python(run, paths=options.get("paths")))
     assert kinds["nodes"] > 2
     assert (kinds["explanation"], kinds["ranking"] > 5) == (run.has_baseline, run.has_baseline)
+
+
+def test_where_the_search_follows_only_a_beam(visit, monkeypatch):
+    for name, value in {"TOO_MANY": (0, 0), "BY_BOUND": (1, 0), "BY_PATH": (2, 0), "PREFIXES": 16}.items():
+        monkeypatch.setattr(beam, name, value)
+    run = RUNS["several changes"]()
+    page = visit(pa.report(run, top=3, groups=2).html, address="#route=0")
+    assert texts(page, "#set-paths .path")
+    assert assert_offers_are_true(page, in_python(run))["ranking"] > 3
 
 
 def test_in_the_shell(visit, cli, tmp_path):

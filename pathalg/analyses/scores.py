@@ -38,7 +38,7 @@ from pathalg.search.search import Found, Search
 from pathalg.search.sketch import PROBES, Sketch
 from pathalg.symbolic.printers import LATEX, TEXT
 from pathalg.symbolic.scores import FAMILIES, Side, below, extras, pair_term
-from pathalg.text import counted, number, quoted, token_line
+from pathalg.text import as_typed, counted, number, quoted, token_line
 from pathalg.types import Ids, Prompt, Record
 
 if TYPE_CHECKING:
@@ -112,9 +112,8 @@ class Scores(ModelResult):
             )
         labels = [*(f"{pair['query']}  ·  {pair['key']}" for pair in self.pairs), "all other pairs", "total"]
         values = [*(pair["value"] for pair in self.pairs), self.remainder, self.total]
-        return charts.bars(
-            labels, values, f"score of {self.head} from {self.query} to {self.key}", "query path · key path", True
-        )
+        axis = f"score of {self.head} from token {self.query} to {self.key} of {quoted(as_typed(self.tokens))}"
+        return charts.bars(labels, values, axis, "query path · key path", True)
 
     views: ClassVar = {"waterfall": Plot(_waterfall)}
 

@@ -41,13 +41,14 @@ def plot_caption(result: object, label: str) -> list[str]:
     held = (getattr(result, name, None) for name in ("question", "first", "second"))
     questions = [q for one in held if isinstance(q := getattr(one, "question", one), Question)]
     if not questions:
-        return [visible(model)] if isinstance(model := getattr(result, "model", None), str) else []
+        return [f"model: {visible(model)}"] if isinstance(model := getattr(result, "model", None), str) else []
     lines = []
-    for question in questions:
+    for which, question in zip(["first, ", "second, "] if questions[1:] else [""], questions, strict=True):
+        opening, *baseline = _inputs(question)
         answers = f"target: {question.target}" + f", versus {question.versus}" * bool(question.versus)
         is_named = not question.target or question.averaged() in " ".join(label.split())
-        lines += [*_inputs(question), *[unbroken_quotes(answers)] * (not is_named)]
-    return list(dict.fromkeys(lines))
+        lines += [which + opening, "; ".join([*baseline, *[unbroken_quotes(answers)] * (not is_named)])]
+    return lines
 
 
 def _inputs(question: Question) -> list[str]:

@@ -174,7 +174,8 @@ class Account:
         may_differ = explanation.within is not None or may_repeat(explanation.groups, flow, layer_of)
         once = Call("sum", pattern).on(self.run) if may_differ else flow["value"]
         differs = abs(once - flow["value"]) > 1e-5 * abs(explanation.scale)
-        return flow | self._set(pattern, True) | {"once": once if differs else None}
+        search = self.listings is not None and self.listings.is_sure  # or every arrow would need its own
+        return flow | self._set(pattern, search) | {"once": once if differs else None}
 
     def _set(self, pattern: str, search: bool) -> Record:
         listed = self.listings and self._listing(self.listings.of(pattern, search and self.in_full))

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import islice
 
 from pathalg.analyses.explanation.result import Explanation, Group
-from pathalg.analyses.ranking import Ranked, Ranking
+from pathalg.analyses.ranking import BY_BEAM, Ranked, Ranking
 from pathalg.analyses.report.calls import Call
 from pathalg.analyses.report.places import Places
 from pathalg.engine.run import Run
@@ -19,7 +19,7 @@ from pathalg.paths.automaton import Automaton
 from pathalg.paths.notation import Name, parse_word
 from pathalg.types import Record
 
-MOST, FEW = 12, 3  # paths that a set lists, from the long ranking and from a search of its own
+MOST, FEW = 12, 4  # paths that a set lists, from the long ranking and from a search of its own
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,13 @@ class Listings:
         self.run, self.places = run, places
         self.call = Call("rank", None, {"top": top, "positions": places.positions, "split": split})
         self.pool: Ranking = self.call.on(run)
+        # A search that stopped early, or followed only a beam, may lack what a set's own search finds.
+        self.is_sure = self.pool.complete and BY_BEAM not in self.pool.question.notes
 
     def of(self, pattern: str, search: bool) -> Listing:
         """With no `search`, a small set may list nothing."""
         chosen = self.run.select(pattern, self.call.options["split"])
-        rows = [(row, self.pool) for row in islice(self._rows_in(chosen.automaton), MOST)]
+        rows = [(row, self.pool) for row in islice(self._rows_in(chosen.automaton), MOST * self.is_sure)]
         call = replace(self.call, paths=pattern, options={**self.call.options, "top": len(rows) or FEW})
         if search and not rows:
             own = call.on(self.run)

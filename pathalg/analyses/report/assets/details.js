@@ -94,7 +94,7 @@ function largestPaths(set) {
               table("set-paths", columns, paths, (path) => ({ key: path.path, open: open(path) })),
               sameBy(set.command),
             ]
-          : [note("None is among the largest of all. This finds them."), copyable(set.command, "command")],
+          : [note("The page lists none. This searches for them."), copyable(set.command, "command")],
       ],
     set.pattern && asPattern(set.pattern),
   ];
