@@ -68,6 +68,7 @@ def test_one_prompt_opens_on_its_cues_and_moves_between_their_explanations(visit
         assert figures(page, "#routes tbody td.value") == shown(route.value for route in explanation.routes)
         assert texts(page, ".typed")[1].endswith(explanation.baselines[0])
         assert texts(page, "#cues [aria-selected=true] mark") == [name]
+    page.wait_for_url("**#*cue=*")
     page.reload()
     assert plain(page, "#summary") == explanation.summary
     command = texts(page, "#lists .command code")[0]
