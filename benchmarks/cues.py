@@ -1,6 +1,6 @@
 """The tables of cues.md: do found baselines show the heads that a reference baseline shows, and at what cost?
 
-python benchmarks/cues.py agreement MODEL ["tuned" | "held out"]
+python benchmarks/cues.py agreement MODEL ["tuned" | "held out"] [KIND]
 python benchmarks/cues.py speed
 """
 
@@ -34,11 +34,11 @@ def correlation(ours, theirs):
     return statistics.correlation([ours[head] for head in theirs], list(theirs.values()))
 
 
-def agreement(name, half=None):
+def agreement(name, *only):
     """A line for each prompt whose top prediction is its target, and then the counts."""
     model, counts = pa.load(name), Counter()
     for row in PROMPTS:
-        if half not in (None, row["half"]):
+        if not set(only) <= {row["half"], row["kind"]}:
             continue
         run = pa.trace(model, row["prompt"])
         if run.question.questions[0].target != row["target"]:

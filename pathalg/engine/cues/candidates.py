@@ -15,6 +15,7 @@ from pathalg.questions.spelling import Spelling
 POOL = 48  # near tokens that are considered for each token of a word
 NEARNESS = 8.0  # nats of likelihood that a cosine of 1 is worth
 LONGEST = 6  # tokens at the end of a word, of which any may be the first to change
+NAME_FORMS = (" Aa", " A alone", "Aa", "a", "a alone")  # of the tokens with which a name goes on
 ENDINGS = 200  # of the model's top tokens, among which one of the right form is sought
 
 
@@ -94,6 +95,28 @@ class Candidates:
             if self.spelling.is_usual(swap := texts[i][spans[i].start :]):
                 swaps[words[i]].append(swap)
         return swaps
+
+    def fellows(self, word: Word, count: int) -> list[Ids]:
+        """For a name of several tokens, names of any length that the model would put after it and "and".
+
+        No one token says what such a name is, so near tokens seldom lead to another of its kind.
+        """
+        span = word.spans[0]
+        if len(span) == 1 or not word.text.strip().istitle() or self.spelling.tokenizer is None:
+            return []
+        article = " the" if key_of(self.spelling.text(self.ids[: span.start][-1:])) == "the" else ""
+        lead = self.ids[: span.stop] + self.spelling.ids(" and" + article)
+        likely = self.scorer.next_after([lead])[0].topk(min(ENDINGS, len(self.neighbours.W_E))).indices.tolist()
+        going = [(t,) for t in likely if self.spelling.form(t) == " Aa" and t not in self.ids][:count]
+        names: list[Ids] = []
+        while going and len(going[0]) <= LONGEST:
+            tops = [int(log_p.argmax()) for log_p in self.scorer.next_after([lead + name for name in going])]
+            goes_on = [self.spelling.form(token) in NAME_FORMS for token in tops]
+            names += [name for name, more in zip(going, goes_on, strict=True) if not more]
+            going = [(*name, token) for name, token, more in zip(going, tops, goes_on, strict=True) if more]
+        texts = (self.spelling.text(name) for name in sorted(names, key=lambda name: abs(len(name) - len(span))))
+        alike = (text for text in texts if (" " in text.strip()) == (" " in word.text.strip()))
+        return [self.spelling.ids(_like(word.text, word.text, text)) for text in alike]
 
     def placed(self, word: Word, swap: Ids) -> tuple[Ids, list[range]]:
         """The prompt with the swap at each of the word's places, spaced and capitalised as the word is there; and

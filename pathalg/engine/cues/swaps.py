@@ -18,6 +18,7 @@ SLIGHT_STRAIN, MOST_STRAIN = 3.0, 8.0  # nats
 RIVALS = 10  # top tokens, among which rivals of the target are sought
 KINSHIP = 0.1  # the least cosine between a plain word and its rival
 RIVALS_SHARE = 0.3  # of those tokens' probability, for the swap to count as bringing a rival
+FELLOWS = 8  # names that the model is asked for, of which two in three tries are taken
 KEPT, MERIT_RANGE = 4, 4.0  # swaps of one word, and how far in merit they may be from the best
 
 
@@ -73,6 +74,7 @@ class Swapper:
         self.before = dict(zip(positions, self.own.prompt, strict=True))
         self.candidates = Candidates(scorer, spelling, self.neighbours, self.before, others)
         self.untried: dict[Word, list[Start]] = {}
+        self.fellows: dict[Word, list[Ids]] = {}
         self.trials: dict[Word, list[Trial]] = {word: [] for word in words}
 
     def attempt(self, words: Sequence[Word], count: int) -> None:
@@ -81,6 +83,12 @@ class Swapper:
         # Many starts of a long word lead to no good ending, so more are taken, and the likeliest are tried.
         starts = {word: self._take(word, count if len(word.spans[0]) == 1 else 2 * count) for word in words}
         swaps = self.candidates.finished(starts)
+        for word in starts:
+            if word not in self.fellows:
+                self.fellows[word] = self.candidates.fellows(word, FELLOWS)
+            share = (2 * count + 1) // 3
+            swaps[word] = self.fellows[word][:share] + swaps[word]
+            del self.fellows[word][:share]
         made = [(word, swap, *self.candidates.placed(word, swap)) for word in starts for swap in swaps[word][:count]]
         room = self.scorer.weights.network.n_ctx - max(len(self.scorer.row.target), len(self.scorer.row.versus)) + 1
         made = [one for one in made if len(one[2]) <= room]
