@@ -15,7 +15,8 @@ from pathalg.questions.spelling import Spelling
 POOL = 48  # near tokens that are considered for each token of a word
 NEARNESS = 8.0  # nats of likelihood that a cosine of 1 is worth
 LONGEST = 6  # tokens at the end of a word, of which any may be the first to change
-NAME_FORMS = (" Aa", " A alone", "Aa", "a", "a alone")  # of the tokens with which a name goes on
+NAME_STARTS, WORD_STARTS = (" Aa", " A alone"), (" a", " a alone")  # forms of tokens, as `Spelling.form` gives them
+WORD_ENDS = ("Aa", "a", "a alone")
 ENDINGS = 200  # of the model's top tokens, among which one of the right form is sought
 
 
@@ -97,26 +98,26 @@ class Candidates:
         return swaps
 
     def fellows(self, word: Word, count: int) -> list[Ids]:
-        """For a name of several tokens, names of any length that the model would put after it and "and".
-
-        No one token says what such a name is, so near tokens seldom lead to another of its kind.
-        """
-        span = word.spans[0]
-        if len(span) == 1 or not word.text.strip().istitle() or self.spelling.tokenizer is None:
+        """For a word of several tokens, others of any length that the model would list beside it: what follows "Mark
+        Zuckerberg and", or "my sister and my". No one token says what such a word is, so near tokens seldom do."""
+        span, text, form = word.spans[0], word.text.strip(), self.spelling.form
+        is_name, before = text.istitle(), key_of(self.spelling.text(self.ids[: span.start][-1:]))
+        if len(span) == 1 or not (is_name or text.islower()) or self.spelling.tokenizer is None:
             return []
-        article = " the" if key_of(self.spelling.text(self.ids[: span.start][-1:])) == "the" else ""
-        lead = self.ids[: span.stop] + self.spelling.ids(" and" + article)
+        repeated = f" {before}" if before == "the" or (before.isalpha() and not is_name) else ""
+        lead = self.ids[: span.stop] + self.spelling.ids(" and" + repeated)
         likely = self.scorer.next_after([lead])[0].topk(min(ENDINGS, len(self.neighbours.W_E))).indices.tolist()
-        going = [(t,) for t in likely if self.spelling.form(t) == " Aa" and t not in self.ids][:count]
-        names: list[Ids] = []
+        starts, ends = (NAME_STARTS, NAME_STARTS + WORD_ENDS) if is_name else (WORD_STARTS, WORD_ENDS)
+        going: list[Ids] = [(token,) for token in likely if form(token) in starts][:count]
+        found: list[Ids] = []
         while going and len(going[0]) <= LONGEST:
-            tops = [int(log_p.argmax()) for log_p in self.scorer.next_after([lead + name for name in going])]
-            goes_on = [self.spelling.form(token) in NAME_FORMS for token in tops]
-            names += [name for name, more in zip(going, goes_on, strict=True) if not more]
-            going = [(*name, token) for name, token, more in zip(going, tops, goes_on, strict=True) if more]
-        texts = (self.spelling.text(name) for name in sorted(names, key=lambda name: abs(len(name) - len(span))))
-        alike = (text for text in texts if (" " in text.strip()) == (" " in word.text.strip()))
-        return [self.spelling.ids(_like(word.text, word.text, text)) for text in alike]
+            tops = [int(log_p.argmax()) for log_p in self.scorer.next_after([lead + ids for ids in going])]
+            found += [ids for ids, token in zip(going, tops, strict=True) if form(token) not in ends]
+            going = [(*ids, token) for ids, token in zip(going, tops, strict=True) if form(token) in ends]
+        texts = (self.spelling.text(ids) for ids in sorted(found, key=lambda ids: abs(len(ids) - len(span))))
+        prompt = self.spelling.text(self.ids).casefold()
+        new = (one for one in texts if (" " in one.strip()) == (" " in text) and key_of(one) not in prompt)
+        return [self.spelling.ids(_like(word.text, word.text, one)) for one in new]
 
     def placed(self, word: Word, swap: Ids) -> tuple[Ids, list[range]]:
         """The prompt with the swap at each of the word's places, spaced and capitalised as the word is there; and

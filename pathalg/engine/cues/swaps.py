@@ -18,7 +18,7 @@ SLIGHT_STRAIN, MOST_STRAIN = 3.0, 8.0  # nats
 RIVALS = 10  # top tokens, among which rivals of the target are sought
 KINSHIP = 0.1  # the least cosine between a plain word and its rival
 RIVALS_SHARE = 0.3  # of those tokens' probability, for the swap to count as bringing a rival
-FELLOWS = 8  # names that the model is asked for, of which two in three tries are taken
+FELLOWS = 8  # words that the model is asked for, which take two tries in three
 KEPT, MERIT_RANGE = 4, 4.0  # swaps of one word, and how far in merit they may be from the best
 
 
