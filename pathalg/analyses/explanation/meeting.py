@@ -20,6 +20,7 @@ from pathalg.layers.contract import LinearLayer, on_later_positions
 
 GroupPort = tuple[int, str]  # a group, and a port that it is entered by
 Marks = dict[tuple[LinearLayer, str], Tensor]  # [batch, pos, unit]: each step's set of groups, for ports that have any
+ROUNDING = 64  # times a type's precision, within which a difference of two sums is taken for zero
 SWEEP = 16  # what a sweep costs however little it carries, since it reads the weights: so many vectors at one position
 
 
@@ -39,9 +40,12 @@ def cheapest_cut(sets: Sequence[int]) -> int:
 
 class _Rows:
     """What the rows of a sweep hold. Each partial path is in two rows: that of the set of groups that it has crossed,
-    and that of its `end`, which is the group that the sweep met last. Row 0 has crossed none, and is both."""
+    and that of its `end`, which is the group that the sweep met last. Row 0 has crossed none, and is both.
 
-    def __init__(self) -> None:
+    The end `unkept` has no row, which saves one: its sums are what the other ends leave."""
+
+    def __init__(self, unkept: int | None = None) -> None:
+        self.unkept = unkept
         self.sets: dict[int, int] = {0: 0}
         self.ends: dict[Hashable, int] = {None: 0}
 
@@ -58,8 +62,10 @@ class _Rows:
         for bits in filter(None, marks.unique().tolist()):
             part = z * (marks == bits)[..., None]
             live = set(part.flatten(1).any(1).nonzero()[:, 0].tolist())
-            moves = [(row, self._row(self.sets, met | bits)) for met, row in list(self.sets.items()) if row in live]
-            moves += [(row, self._row(self.ends, end(first(bits)))) for row in list(self.ends.values()) if row in live]
+            by_set = [(met, row) for met, row in self.sets.items() if row in live]
+            moves = [(row, self._row(self.sets, met | bits)) for met, row in by_set]
+            if first(bits) != self.unkept:
+                moves += [(row, self._row(self.ends, end(first(bits)))) for _, row in by_set]
             if moves:
                 old, new = marks.new_tensor(moves).T
                 moved = self.padded(moved).index_add_(0, new, part[old])
@@ -96,7 +102,8 @@ class Meeting:
         self.column: dict[Hashable, int] = {entry: i for i, entry in enumerate([None, *entries])}
         self.values = self.batch.last.new_zeros(len(self.batch.examples), 2**n_groups)
         self.flows = self.batch.last.new_zeros(n_groups + 1, len(self.column))
-        self.ahead, self.back = _Rows(), _Rows()
+        early = (first(bits) for sets in marks.values() for bits in sets[:, :cut].unique().tolist() if bits)
+        self.ahead, self.back = _Rows(next(early, None)), _Rows()
         self.inflow: dict[tuple[LinearLayer, str], Tensor] = {}  # z from the cut on, made of what lies before it
         covector = self.batch.covector[None]
         for sources in transitions.maps[-1].sources:  # their paths cross nothing
@@ -104,11 +111,28 @@ class Meeting:
         if cut:
             self._meet(self._forward()[:, :, :cut], covector[:, :, :cut])
         self._backward(covector[:, :, cut:])
+        if self.ahead.unkept is not None:
+            self._complete_flows(self.ahead.unkept)
+
+    def _complete_flows(self, group: int) -> None:
+        """One group's flow to each entry is all that comes to the entry, less what comes from elsewhere."""
+        arriving = torch.zeros_like(self.flows[0])
+        arriving[0] = self.values.sum()
+        for (block, port), marks in self.marks.items():
+            for reader, sums in _by_first_group(self.total.through(block, port)[None], marks):
+                arriving[self.column[reader, port]] += sums[0]
+        self.flows[group] = 0
+        rest = arriving - self.flows.sum(0)
+        rounding = ROUNDING * torch.finfo(rest.dtype).eps * self.flows.abs().sum()
+        self.flows[group] = torch.where(rest.abs() > rounding, rest, 0)
 
     def _forward(self) -> Tensor:
         """The prefixes that stay before the cut. What crosses it is taken out, and kept as `inflow`."""
         stream = self.batch.last.new_zeros(1, *self.batch.stream_shape)
-        for stage, maps in self.stages:
+        is_read = bool(self.batch.covector[:, : self.cut].any())
+        for n, (stage, maps) in enumerate(self.stages):
+            if not is_read and not any(b.moves(port) for _, m in self.stages[n:] for b in m.blocks for port in b.ports):
+                break  # nothing more can reach the output
             below = stream
             stream = below.clone() if maps.carry is None else maps.carry(below).clone()
             if stage.site is not None:

@@ -13,6 +13,7 @@ from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
 from pathalg.layers.contract import LinearLayer, Sources
+from pathalg.model.kinds import MIXTURE
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import PathSet
 
@@ -23,7 +24,7 @@ class AllPaths:
 
     prefixes: Prefixes
     suffixes: dict[LinearLayer, Tensor]  # gz [batch, pos, unit, d], which is the same for all of a block's ports
-    covectors: dict[int, Tensor]  # [1, batch, pos, d_model], which reads the stream after each stage
+    covectors: dict[int, Tensor]  # [1, batch, pos, d_model], which reads the stream after each mixture's stage
     starts: list[tuple[Sources, Tensor]]  # with [batch, pos, unit]: the sum of the paths that start there
 
     def z(self, block: LinearLayer, port: str) -> Tensor:
@@ -37,11 +38,12 @@ class AllPaths:
 
 class _Suffixes(Covectors):
     def __init__(self, transitions: Transitions) -> None:
-        self.found = AllPaths(all_prefixes(transitions), {}, {}, [])
+        self.found, self.stages = AllPaths(all_prefixes(transitions), {}, {}, []), transitions.lattice.stages
         sweep_backward(transitions, self)
 
     def enter(self, n: int, g: Tensor) -> Tensor:
-        self.found.covectors[n] = g[0]
+        if any(step.node.kind == MIXTURE for step in self.stages[n].steps):
+            self.found.covectors[n] = g[0]
         return g
 
     def source(self, sources: Sources, values: Tensor) -> None:
@@ -66,7 +68,7 @@ class Survey:
         self._kept: WeakKeyDictionary[Batch, AllPaths] = WeakKeyDictionary()
         self._through, self._writes = NodeSums(), NodeSums()
         binding, graph = Binding(everything, resolution.templates), everything.graph
-        self.vectors = (12 if graph.split else 4) * len(graph.stages)  # that `all_paths` holds at each position
+        self.vectors = (12 if graph.split else 3) * len(graph.stages)  # that `all_paths` holds at each position
 
         def work(batch: Batch) -> Tensor:
             return self._add(Transitions(binding, batch), batch.labels(resolution))
@@ -94,8 +96,9 @@ class Survey:
             for block in stage.blocks:
                 gz = block.write_back(g)[0] if block.counts_towards_order else None
                 for port in block.ports:
-                    keep(self._through, block, port, found.through(block, port))
+                    z = found.z(block, port)
+                    keep(self._through, block, port, torch.linalg.vecdot(found.suffixes[block], z))
                     if gz is not None:
-                        keep(self._writes, block, port, torch.linalg.vecdot(gz, found.z(block, port)))
+                        keep(self._writes, block, port, torch.linalg.vecdot(gz, z))
             g = g if stage.carry is None else stage.carry.back(g)
         return batch.by_row(torch.stack([values.sum((1, 2)) for _, values in found.starts]).sum(0))
