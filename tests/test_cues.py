@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import shrunken
 import tiny
+import tokenizers
 import torch
 import transformers
 from conftest import hub_model
@@ -88,6 +89,17 @@ def test_ids_with_no_tokenizer_have_cues_and_baselines_of_ids():
     top = int(tiny.logits("gpt2", tiny.IDS)[-1].argmax())
     assert found.baselines
     assert all(int(tiny.logits("gpt2", ids)[-1].argmax()) != top for ids in found.baselines)
+
+
+def test_a_vocabulary_of_a_few_names_need_not_spell_anything_else():
+    names = [f"N{letter}" for letter in "abcdefghijklmnopqrst"]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({name: i for i, name in enumerate(names)}))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    model, prompt = pa.load(tiny.oracle("llama"), tokenizer=backend), " ".join(names[i] for i in tiny.IDS)
+    found = pa.cues(pa.trace(model, prompt))
+    assert all(len(cue.text.split()) == 1 for cue in found.cues)
+    drops = [swap.drop for swap in chosen(found).swaps]
+    assert pa.trace(model, prompt, baseline=found.baselines).outputs.tolist() == pytest.approx(drops, abs=1e-4)
 
 
 def test_the_cue_of_an_induction_model_is_the_token_that_it_copies():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from pathalg.errors import PathalgError
 from pathalg.loading.model import Model
 from pathalg.text import BYTE, as_typed
 
@@ -16,17 +17,20 @@ class Spelling:
         self.model, self.tokenizer = model, model.any_tokenizer
         added = {} if self.tokenizer is None else self.tokenizer.backend.get_added_tokens_decoder()
         self.special = {i for i, token in added.items() if token.special} | {model.bos()}
-        self._spaced = self.tokenizer is None or self.tokenizer.backend.decoder is None  # a space parts all tokens
+        self.has_whole_words = self.tokenizer is None or self.tokenizer.backend.decoder is None  # parted by spaces
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
-        return [" " * self._spaced + token for token in self.model.tokens(ids)]
+        return [" " * self.has_whole_words + token for token in self.model.tokens(ids)]
 
     def text(self, ids: Iterable[int]) -> str:
         return as_typed(self.tokens(ids))
 
     def ids(self, text: str) -> Ids:
-        """Of text that follows other text."""
-        return tuple(self.model.need_tokenizer().continuation(text))
+        """Of text that follows other text. There are none if a small vocabulary cannot spell it."""
+        try:
+            return tuple(self.model.need_tokenizer().continuation(text))
+        except PathalgError:
+            return ()
 
     def is_usual(self, ids: Ids) -> bool:
         """Whether these are the tokens that their own text is read as, so that the text can stand for them."""
@@ -37,7 +41,7 @@ class Spelling:
         digits, marks or a part of a character. None for a special token, or one that the tokenizer does not have."""
         if token in self.special or (self.tokenizer and self.tokenizer.backend.id_to_token(token) is None):
             return None
-        if self._spaced:
+        if self.has_whole_words:
             return "word"
         (text,) = self.tokens([token])
         if BYTE.search(text):

@@ -108,7 +108,7 @@ class Candidates:
         lead = self.ids[: span.stop] + self.spelling.ids(" and" + repeated)
         likely = self.scorer.next_after([lead])[0].topk(min(ENDINGS, len(self.neighbours.W_E))).indices.tolist()
         starts, ends = (NAME_STARTS, NAME_STARTS + WORD_ENDS) if is_name else (WORD_STARTS, WORD_ENDS)
-        going: list[Ids] = [(token,) for token in likely if form(token) in starts][:count]
+        going: list[Ids] = [(token,) for token in islice((t for t in likely if form(t) in starts), count)]
         found: list[Ids] = []
         while going and len(going[0]) <= LONGEST:
             tops = [int(log_p.argmax()) for log_p in self.scorer.next_after([lead + ids for ids in going])]
@@ -130,6 +130,7 @@ class Candidates:
             new = (
                 swap if same else self.spelling.ids(_like(self.spelling.text(own), word.text, self.spelling.text(swap)))
             )
+            new = new or swap
             ids += self.ids[done : span.start]
             spans.append(range(len(ids), len(ids) + len(new)))
             ids, done = ids + new, span.stop

@@ -59,7 +59,8 @@ class Scorer:
 
     def next_after(self, texts: Sequence[Ids]) -> list[Tensor]:
         """[d_vocab] for each text: log-probabilities of the next token, given the first token and the last few."""
-        contexts = [ids[:1] + ids[1:][-CONTEXT:] for ids in texts]
+        last = min(CONTEXT, self.weights.network.n_ctx - 1)
+        contexts = [ids[:1] + ids[1:][-last:] for ids in texts]
         ends = [[len(context) - 1] for context in contexts]
         return [log_p[0] for log_p in log_probabilities(self.weights, contexts, ends, self.memory)]
 

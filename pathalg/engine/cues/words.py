@@ -51,7 +51,9 @@ def words_in(ids: Ids, fixed: Collection[int], spelling: Spelling, probability: 
         if words and _adjacent(words[-1], word) and _inside_word(words[-1].text, word.text):
             word = _joined(words.pop(), word)
         words.append(word)
-    single = _with_names([word for word in words if word.key], ids, spelling, probability)
+    single = [word for word in words if word.key]
+    if not spelling.has_whole_words:
+        single = _with_names(single, ids, spelling, probability)
     places: dict[str, list[Word]] = {}
     for word in single:
         places.setdefault(word.key, []).append(word)
