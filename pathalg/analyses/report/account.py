@@ -13,7 +13,7 @@ from pathalg.analyses.explanation.verdict import NEAR_ZERO
 from pathalg.analyses.ranking import Ranked, Ranking, status_line
 from pathalg.analyses.report.calls import Call, Language
 from pathalg.analyses.report.inside import Inside
-from pathalg.analyses.report.listings import Listing, Listings, arrow_pattern, may_repeat
+from pathalg.analyses.report.listings import Listing, Listings, arrow_pattern, is_thorough, may_repeat
 from pathalg.analyses.report.pictures import figure_forms
 from pathalg.analyses.report.places import Places
 from pathalg.analyses.report.rows import MAX_ROWS, in_row, row_record
@@ -53,9 +53,9 @@ class Request:
 class Account:
     """Writes the lists, and notes each path and component that they name, and where each head is shown."""
 
-    def __init__(self, run: Run, request: Request, language: Language, in_full: bool) -> None:
-        """Unless it is `in_full`, one short ranking serves for all its lists of paths."""
-        self.run, self.request, self.language, self.in_full = run, request, language, in_full
+    def __init__(self, run: Run, request: Request, language: Language, first: "Account | None" = None) -> None:
+        """A further cue's account follows the page's `first`, and has at most one short ranking for all its lists."""
+        self.run, self.request, self.language, self.is_first = run, request, language, first is None
         self.chosen = run.select(request.paths, request.split)
         split = _split(run.select(None, request.split))
         self.resolution = run.resolution(request.positions, self.chosen)
@@ -69,16 +69,18 @@ class Account:
         groups = self.explanation.groups if self.explanation else []
         self.places = Places.of(run, [parse_word(group.pattern, "") for group in groups])
         self.inside = Inside(run, self.places, language)
+        options = {name: getattr(request, name) for name in ("top", "positions", "prove", "check")}
+        self.ranking_call = Call("rank", request.paths, options | {"split": split})
+        self.ranking: Ranking | None = self.ranking_call.on(run) if first is None or request.paths is not None else None
         self.listings = None
         if self.explanation and self.places.classes is not None:
-            top = POOL * request.top if in_full else min(request.top, SHORT)
+            top = POOL * request.top if first is None else min(request.top, SHORT)
+            top = top if is_thorough((first or self).ranking) else 0
             self.listings = Listings(run, self.places, _split(run.select(groups, request.split)) or split, top)
-        if self.listings and not in_full and request.paths is None:
-            self.ranking_call, self.ranking = self.listings.call, self.listings.pool
-        else:
-            options = {name: getattr(request, name) for name in ("top", "positions", "prove", "check")}
-            self.ranking_call = Call("rank", request.paths, options | {"split": split})
-            self.ranking = self.ranking_call.on(run)
+        self.pool = self.listings.pool if self.listings else None
+        if self.ranking is None and self.listings and self.pool is not None:
+            self.ranking_call, self.ranking = self.listings.call, self.pool
+        self.searches_all = first is None and is_thorough(self.pool)
         self.paths: dict[str, Record] = {}
         self.nodes: dict[str, Node] = {}
         self.queries: dict[Node, dict[Position, None]] = defaultdict(dict)
@@ -87,11 +89,11 @@ class Account:
         """The components and rows come last, since they hold whatever the lists have named."""
         question, explanation = self.run.question, self.explanation
         effect = explanation.total if explanation else self.run.output
-        if self.chosen.is_everything and not explanation:
+        if self.chosen.is_everything and self.ranking is not None and not explanation:
             effect = self.ranking.total
         ranking = self._ranking(effect)
-        if self.listings:  # the search finds these too
-            self._listing(_whole(self.listings.call, self.listings.pool))
+        if self.listings and self.pool is not None:  # the page's search finds these too
+            self._listing(_whole(self.listings.call, self.pool))
         return {
             "explains": printable(unbroken_quotes(question.explained())),
             "effect": effect,
@@ -109,6 +111,8 @@ class Account:
     def _ranking(self, effect: float) -> Record:
         """The sum of all paths is the effect. It is given once, so that no two roundings of it can differ."""
         ranking, is_everything = self.ranking, self.chosen.is_everything
+        if ranking is None:
+            return self._listing(Listing(self.ranking_call, [])) | {"value": effect, "pattern": None}
         notes = [status_line(ranking), *ranking.question.notes[len(self.run.question.notes) :]]
         return self._listing(_whole(self.ranking_call, ranking)) | {
             "value": effect if is_everything else ranking.total,
@@ -121,8 +125,10 @@ class Account:
         numbers, repair = {group.name: j for j, group in enumerate(explanation.groups)}, explanation.repair
         groups = [self._group(group) for group in explanation.groups]
         routes = [
-            asdict(route) | {"groups": [numbers[name] for name in route.groups]} | self._set(route.pattern, True)
-            for route in explanation.routes
+            asdict(route)
+            | {"groups": [numbers[name] for name in route.groups]}
+            | self._set(route.pattern, self.searches_all or (self.is_first and i == 0))
+            for i, route in enumerate(explanation.routes)
         ]
         arrows = [
             self._arrow(explanation, flow) | {end: numbers.get(flow[end]) for end in ("from", "to")}
@@ -174,11 +180,11 @@ class Account:
         may_differ = explanation.within is not None or may_repeat(explanation.groups, flow, layer_of)
         once = Call("sum", pattern).on(self.run) if may_differ else flow["value"]
         differs = abs(once - flow["value"]) > 1e-5 * abs(explanation.scale)
-        search = self.listings is not None and self.listings.is_sure  # or every arrow would need its own
-        return flow | self._set(pattern, search) | {"once": once if differs else None}
+        return flow | self._set(pattern, self.searches_all) | {"once": once if differs else None}
 
     def _set(self, pattern: str, search: bool) -> Record:
-        listed = self.listings and self._listing(self.listings.of(pattern, search and self.in_full))
+        """`search` says whether it is worth a search of its own, if the long ranking has none of its paths."""
+        listed = self.listings and self._listing(self.listings.of(pattern, search))
         return {"pattern": pattern, "paths": []} | (listed or {})
 
     def _listing(self, listing: Listing) -> Record:
@@ -204,7 +210,7 @@ class Account:
     def _written(self, path: Path) -> Sequence[Position | None]:
         """A path's own positions, or those where it is largest. If neither is known, it is at least known that all
         after its last move is at the position that is read."""
-        placed = (row.path for row in (self.listings.pool if self.listings else ()))
+        placed = (row.path for row in self.pool or ())
         alike = next((one for one in placed if (one.source, one.steps) == (path.source, path.steps)), path)
         if positions := path.positions or alike.positions:
             return positions

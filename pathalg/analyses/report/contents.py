@@ -26,7 +26,8 @@ def gather(run: Run, request: Request, language: Language) -> Record:
         run = with_cues(run)
         language = language.with_cue(None) if run.has_baseline else language
     labels, findings = group_names(run.graph, request.names), run.findings
-    accounts = [Account(run, request, language, in_full=True).record()]
+    first = Account(run, request, language)
+    accounts = [first.record()]
     explained = {}  # the account of each cue that has one
     if findings is not None and run.has_baseline:
         explained = {i: 0 for i, cue in enumerate(findings.cues) if cue.chosen}
@@ -34,7 +35,7 @@ def gather(run: Run, request: Request, language: Language) -> Record:
             other = with_cues(run, name)
             if _chosen(other.findings) == [findings.cues[i].positions]:
                 explained[i] = len(accounts)
-                accounts.append(Account(other, request, language.with_cue(name, token), in_full=False).record())
+                accounts.append(Account(other, request, language.with_cue(name, token), first).record())
     return {
         "model": visible(run.question.model),
         "rule": run.question.rule,

@@ -30,29 +30,35 @@ class Listing:
     rows: list[tuple[Ranked, Ranking]]
 
 
+def is_thorough(ranking: Ranking | None) -> bool:
+    """A search that stopped early, or followed only a beam, may lack what a set's own search finds. It also shows that
+    searches of this run are slow, and that its single paths say little."""
+    return ranking is not None and ranking.complete and BY_BEAM not in ranking.question.notes
+
+
 class Listings:
     def __init__(self, run: Run, places: Places, split: list[str] | None, top: int) -> None:
-        """`split` must hold every layer that a group goes inside."""
+        """`split` must hold every layer that a group goes inside. With a `top` of 0 there is no long ranking."""
         self.run, self.places = run, places
         self.call = Call("rank", None, {"top": top, "positions": places.positions, "split": split})
-        self.pool: Ranking = self.call.on(run)
-        # A search that stopped early, or followed only a beam, may lack what a set's own search finds.
-        self.is_sure = self.pool.complete and BY_BEAM not in self.pool.question.notes
+        self.pool: Ranking | None = self.call.on(run) if top else None
 
     def of(self, pattern: str, search: bool) -> Listing:
         """With no `search`, a small set may list nothing."""
         chosen = self.run.select(pattern, self.call.options["split"])
-        rows = [(row, self.pool) for row in islice(self._rows_in(chosen.automaton), MOST * self.is_sure)]
+        rows = []
+        if self.pool is not None and is_thorough(self.pool):
+            rows = [(row, self.pool) for row in islice(self._rows_in(self.pool, chosen.automaton), MOST)]
         call = replace(self.call, paths=pattern, options={**self.call.options, "top": len(rows) or FEW})
         if search and not rows:
             own = call.on(self.run)
             rows = [(row, own) for row in own]
         return Listing(call, rows)
 
-    def _rows_in(self, automaton: Automaton) -> Iterator[Ranked]:
+    def _rows_in(self, pool: Ranking, automaton: Automaton) -> Iterator[Ranked]:
         classes, symbol = self.places.classes, cache(automaton.symbol)
         assert classes is not None
-        for row in self.pool:
+        for row in pool:
             source, *steps = (symbol(item, classes[at]) for item, at in placed_items(row.path))
             state = automaton.start
             while steps and state is not None:

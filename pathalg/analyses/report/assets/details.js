@@ -94,7 +94,7 @@ function largestPaths(set) {
               table("set-paths", columns, paths, (path) => ({ key: path.path, open: open(path) })),
               sameBy(set.command),
             ]
-          : [note("The page lists none. This searches for them."), copyable(set.command, "command")],
+          : unsearched(set),
       ],
     set.pattern && asPattern(set.pattern),
   ];

@@ -153,6 +153,8 @@ const sameBy = (command, what = "this table. With a larger top, it lists more") 
   copyable(command, "command"),
 ];
 
+const unsearched = ({ command }) => command && [note("The page lists none. This searches for them."), copyable(command, "command")];
+
 const pathCell = (path) => [
   element(
     "span",
@@ -184,9 +186,10 @@ function pathLists(listed) {
   const set = chosenSet() ?? ranking;
   const [all, searching] = [pathsOf(set), Boolean(state.search.trim())];
   const title = heading(set === ranking ? "The largest paths" : `The largest paths of ${setName()}`);
+  if (!all.length && !searching && (set !== ranking || !ranking.notes)) return [title, unsearched(set)];
   if (!listed.length) {
     const again = link("List them all", () => choose({ search: "" }), "all");
-    return [title, notice(searching || chosenSet() ? ["None of the page's paths fits. ", again] : ["There are no paths. ", ranking.notes])];
+    return [title, notice(searching ? ["None of the page's paths fits. ", again] : ["There are no paths. ", ranking.notes])];
   }
   const isOwn = all.includes(listed[0]);
   const coverage = isOwn
