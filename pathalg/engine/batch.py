@@ -47,14 +47,14 @@ class StageMaps:
 
 @dataclass(frozen=True)
 class Labels:
-    """What a resolution calls the positions of a batch."""
+    """The name by which a result calls each slot of a batch, such as @3 or @changed."""
 
     names: list[Position | None]
     index: Tensor  # [batch, pos], into `names`
 
 
 class PastTheStream(Sources):
-    """`bU`, `chance` or `dU`, which has its value whatever reads it."""
+    """A source that goes straight to the output and never enters the stream: `bU`, `chance` or `dU`."""
 
     def read(self, g: Tensor) -> Tensor:
         return self.vector.expand(len(g), -1, -1, -1)
@@ -206,7 +206,7 @@ class Batch:
         return values.new_zeros(self.n_rows, *values.shape[1:]).index_add_(0, self.row, values)
 
     def by_slot(self, values: Callable[[Template], Sequence[T]], padding: T) -> list[list[T]]:
-        """[batch][pos], from a value for each slot of each example."""
+        """Lay out something that is known for each slot of each example as [batch][pos] over the tail."""
         known = {layout: values(layout) for layout in set(self.templates)}
         return [
             [known[layout][at - shift] if 0 <= at - shift < len(layout[1]) else padding for at in range(self.width)]

@@ -38,13 +38,15 @@ class NodeValue:
 
 
 class NodeSums:
-    """Sums over rows for every unit, with no object for each until one is asked for."""
+    """The values through every node, summed over rows. They are held as tensors, since a split model has too many
+    nodes to give each an object."""
 
     def __init__(self) -> None:
         self.sums: dict[Key, Tensor] = {}  # [3, unit]: of values, of their squares, and of whether the set crosses it
 
     def add(self, members: Members, port: str | None, label: Position | None, values: Tensor, used: Tensor) -> None:
-        """values are [row, unit], and used [unit]."""
+        """Add the values [row, unit] through some units. `used` [unit] is nonzero where the set has paths through
+        one."""
         values = values.cpu().double()
         sums = torch.stack([values.sum(0), values.square().sum(0), used.to(values)])
         if isinstance(members, Numbered):  # other batches have other features
@@ -54,8 +56,8 @@ class NodeSums:
         self._add((members.like if isinstance(members, Numbered) else members, port, label), sums)
 
     def without_embeddings(self, changes: bool = True) -> NodeSums:
-        """Less the sources that are no components of the model: its inputs and biases, and unless `changes`, the places
-        where a baseline's model differs."""
+        """The same sums without those of the model's inputs and biases, which are sources but not components. Unless
+        `changes`, the sources at which a baseline's model differs are left out too."""
         kept = NodeSums()
         kept.sums = {
             (units, port, label): sums
@@ -65,7 +67,7 @@ class NodeSums:
         return kept
 
     def only(self, word: Word) -> NodeSums:
-        """Of the nodes that a word with no positions names."""
+        """The sums of just those nodes that a word names. The word must have no positions."""
 
         @cache
         def named(units: Listed | Node, port: str | None, size: int) -> Tensor:
@@ -95,7 +97,7 @@ class NodeSums:
 
 
 class NodeValues:
-    """The means, in order of magnitude or else from input to output. Indexing names one."""
+    """Each node's mean over rows, largest first or else from input to output. Indexing gives one as a `NodeValue`."""
 
     def __init__(self, sums: NodeSums, n_rows: int, by_magnitude: bool = True) -> None:
         self._keys, self._n_rows = list(sums.sums), n_rows
@@ -121,7 +123,7 @@ class NodeValues:
 
 
 def _item(node: Node, port: str | None) -> Item:
-    """A node with no port is a source."""
+    """The step that enters a node by a port, or with no port, the node itself as a source."""
     return node if port is None else Step(node, port)
 
 
@@ -203,7 +205,7 @@ class _Meeting(Covectors):
         return gz
 
     def keep(self, members: Members, port: str | None, values: Tensor, used: Tensor) -> None:
-        """Both are [batch, pos, unit]."""
+        """Add values [batch, pos, unit] to the sums. `used` says where the set has paths."""
         keep_by_label(self.sums, self.batch, self.labels, members, port, values, used)
 
 

@@ -36,6 +36,7 @@ from pathalg.model.nodes import REST, Node
 from pathalg.model.rules import Rule
 from pathalg.model.shape import LayerShape
 
+IN_CACHE = 2**16  # numbers
 WORTH_A_MATRIX = 0.6  # vectors at a position, for each dimension of the stream
 
 
@@ -95,12 +96,17 @@ class Mlp(Layer):
         W_in, up = self.weights.up.weight, slots.tail(cache.tensors["up"])
         if self.weights.gate is None:
             # φ(0) is 0, so one run's φ(z)/z is the secant from zero.
-            return [(W_in, secant(self.phi, up[0], up[1] if rule.uses_baseline else torch.zeros_like(up[0])))]
+            return [(W_in, self._secant(up[0], up[1] if rule.uses_baseline else torch.zeros_like(up[0])))]
         gate = slots.tail(cache.tensors["gate"])
         slopes = [(W_in, self.phi(gate).mean(0))]
         if rule.uses_baseline:
-            slopes.append((self.weights.gate.weight, up.mean(0) * secant(self.phi, gate[0], gate[1])))
+            slopes.append((self.weights.gate.weight, up.mean(0) * self._secant(gate[0], gate[1])))
         return slopes
+
+    def _secant(self, a: Tensor, b: Tensor) -> Tensor:
+        """A secant is a dozen passes over its input, so that is taken in parts that stay in the processor's cache."""
+        parts = zip(a.flatten().split(IN_CACHE), b.flatten().split(IN_CACHE), strict=True)
+        return torch.cat([secant(self.phi, *part) for part in parts]).view(a.shape)
 
 
 class MlpMap(LinearLayer):

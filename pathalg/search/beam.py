@@ -21,12 +21,13 @@ from pathalg.model.nodes import Path
 from pathalg.search.bounds import Bounds, count_cut
 from pathalg.search.prefixes import LeadingPrefixes
 from pathalg.search.search import Found, Search
-from pathalg.search.suffixes import Frontier, Suffixes
+from pathalg.search.suffixes import Chosen, Frontier, Suffixes
 
 # Counts of suffixes at one stage. Each is a number, and so many more for each path that is asked for.
-TOO_MANY = 2000, 100
-BY_BOUND = 256, 4
-BY_PATH = 64, 4
+TOO_MANY = 3500, 30  # from here on, the beam is the cheaper
+BY_BOUND = 288, 2
+BY_PATH = 96, 2
+GROWTH = 1.75  # in a deep model, a pass is wider than the last by the ratio of their thresholds to this power
 USUAL_TOP = 30  # stands for the number of paths when all above a threshold are asked for
 PREFIXES, FEWEST_PREFIXES = 48, 16  # at each stage; if the budget has no room for the fewest, there is no beam
 
@@ -40,11 +41,11 @@ class BeamSearch(Search):
         self.leading: LeadingPrefixes | None = None
         self.met: dict[Path, float] = {}  # by any pass
         self.widths: Counter[int] = Counter()  # the suffixes that have come to each stage
-        self.widest = 0
+        self.widest = 0  # the most of those, or what the next pass is expected to make it
 
     def above(self, threshold: float, k: int | None = None) -> Found:
-        if k is not None and k == self.k:  # a later pass is wider by at least the ratio of the thresholds
-            self.widest = int(self.widest * self.threshold / threshold)
+        if k is not None and k == self.k:
+            self.widest = int(self.widest * (self.threshold / threshold) ** GROWTH)
         if not self._too_wide():
             found = super().above(threshold, k)
             self.met |= found.values
@@ -79,7 +80,7 @@ class BeamSearch(Search):
         self.widest = max(self.widths.values())
         super()._bound_candidates(n, live, frontier)
 
-    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
+    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Chosen]:
         if self.leading is None or not frontier.skips:
             yield from super()._onward(n, frontier, size)
             return
@@ -100,7 +101,7 @@ class BeamSearch(Search):
         path_cut = max(self.floor / 2, count_cut(paths, self._count(BY_PATH)))
         kept = [(bound > cut) | (path > path_cut) for bound, path in zip(bounds, paths, strict=True)]
         self.led = torch.cat([path[chosen] > path_cut for path, chosen in zip(paths, kept, strict=True)])
-        yield skips.live[kept[0].nonzero()[:, 0]]
+        yield Chosen(skips.live, kept[0].nonzero()[:, 0])
         for steps, chosen in zip(frontier.steps, kept[1:], strict=True):
             if bool(chosen.any()):
-                yield self._children(n, steps, chosen.nonzero())
+                yield Chosen.all_of(self._children(n, steps, chosen.nonzero()))

@@ -5,7 +5,7 @@ estimates it from a few random rows. The proof bounds it from above with d_model
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -68,9 +68,9 @@ class Bounds(ABC):
         """Covectors on the stream after stage n, less any positions that are not worth carrying on."""
         return g
 
-    def keep(self, states: Sequence[int], rows: Tensor) -> dict[int, Tensor]:
+    def keep(self, states: Sequence[int], rows: Iterable[Tensor]) -> dict[int, Tensor]:
         """Arrange rows [state, row, batch, pos, unit, d] for fast products, and file them by state."""
-        return {state: self._arrange(x) for state, x in zip(states, rows, strict=True)}
+        return {state: self._arrange(x).contiguous() for state, x in zip(states, rows, strict=True)}
 
     def by_label(self, x: Tensor) -> Tensor:
         """Add up the slots that share a label: [unit, slot, ...] -> [unit, label, ...]."""
@@ -81,20 +81,23 @@ class Bounds(ABC):
         return self._measure(rows, self._arrange(g[..., None, :]), states[:, None, None]).amax((1, 2))
 
     def _arrange(self, x: Tensor) -> Tensor:
-        """[n, batch, pos, unit, d] -> [unit, slot, n, d], or with one slot and all of them in d."""
+        """[n, batch, pos, unit, d] -> [slot, unit, n, d], or with one slot and all of them in d."""
         if self.by_slot:
-            return x.flatten(1, 2).transpose(0, 2).contiguous()
-        return x.movedim(3, 0).flatten(2).contiguous()[:, None]
+            return x.flatten(1, 2).movedim(0, 2)  # a batched product takes this view as it is
+        return x.movedim(3, 0).flatten(2).contiguous()[None]
 
     def _measure(self, rows: dict[int, Tensor], g: Tensor, states: Tensor) -> Tensor:
         """[n, label, unit]: the bound for each arranged covector, from the rows of its own state in `states`."""
-        sizes = g.new_zeros(g.shape[2], len(self.labels.names), g.shape[0])
+        sizes = g.new_zeros(g.shape[2], len(self.labels.names), g.shape[1])
         several = len(rows) > 1  # with one state, it is quicker to multiply all suffixes than to choose some
         for state in rows.keys() & needed(states)[0].tolist() if several else rows:
             here, own = states == state, rows[state]
             some = here.flatten(1).any(1).nonzero()[:, 0] if several else slice(None)
             parts = g[:, :, some].split(max(1, MAX_PRODUCTS // own[..., 0].numel()), 2)
-            sizes[some] += torch.cat([self.size(part @ own.mT) for part in parts], 2).transpose(0, 2) * here[some]
+            sizes[some] += (
+                torch.cat([self.size((part @ own.mT).transpose(0, 1)) for part in parts], 2).transpose(0, 2)
+                * here[some]
+            )
         return sizes / self.batch.n_rows  # values are means over rows
 
 

@@ -128,7 +128,8 @@ class LeadingPrefixes(Bounds):
         return _Offer(self.ahead.of_prefixes(self.ahead.outputs[block, port], z, held_below), build)
 
     def _by_state(self, x: Tensor, held_by: Tensor) -> dict[int, Tensor]:
-        return {state: self._arrange(x[held]) for state, held in enumerate(held_by.T) if bool(held.any())}
+        states = held_by.any(0).nonzero()[:, 0].tolist()
+        return self.keep(states, [x[held_by[:, state]] for state in states])
 
     def _masks(self, labels: Tensor) -> Tensor:
         """[n, batch, pos, 1]: the slots with each label."""

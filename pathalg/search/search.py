@@ -18,12 +18,22 @@ from pathalg.model.nodes import Path
 from pathalg.paths.lattice import DEAD
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds
-from pathalg.search.suffixes import SKIP, Candidates, Entries, Frontier, Steps, Suffixes, in_chunks, path_of
+from pathalg.search.suffixes import (
+    SKIP,
+    Candidates,
+    Chosen,
+    Entries,
+    Frontier,
+    Steps,
+    Suffixes,
+    count,
+    in_chunks,
+    path_of,
+)
 
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
 CPU_CHUNK_BYTES = 24 * 2**20  # larger tensors get fresh pages from the system each time, which halves the speed
-FIRST_GUESS = 0.3  # of the root of all squared values over k; on the high side, since a pass that is too low costs more
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class Search:
     def largest(self, k: int) -> Found:
         """Lower the threshold until k paths lie above it, or it reaches rounding level."""
         self._check_scale(threshold=0)
-        threshold = FIRST_GUESS * self.size / math.sqrt(k)
+        threshold = self.size * (0.13 / math.sqrt(k) + 0.15 / k)  # about the most that the k-th is in real models
         with counter("searching", 3) as advance:  # passes, as a rule
             while True:
                 threshold = max(threshold, self.floor)
@@ -107,7 +117,7 @@ class Search:
         self.waiting = self.frontiers or {}
         self.frontiers = None if self.frontiers is None else defaultdict(Frontier)
         with counter("searching", self.top + 1) as self.advance:
-            self._descend(self.top, [] if resumed else [self.roots], self.capacity)
+            self._descend(self.top, [] if resumed else [Chosen.all_of(self.roots)], self.capacity)
         order = self.values.abs().argsort(descending=True, stable=True)
         values: dict[Path, float] = {}
         for choices, value in zip(self.choices[order].tolist(), self.values[order].tolist(), strict=True):
@@ -139,7 +149,7 @@ class Search:
     def _spent(self) -> bool:
         return self.work > MAX_SUFFIX_STEPS or len(self.values) > MAX_FOUND
 
-    def _descend(self, top: int, parts: list[Suffixes], capacity: int) -> None:
+    def _descend(self, top: int, parts: list[Chosen], capacity: int) -> None:
         """Take suffixes from the stage `top` to the sources. When more than `capacity` come to one stage, those go
         down first by themselves, with less room, and the others follow."""
         size = min(capacity, self.largest_chunk)
@@ -152,7 +162,7 @@ class Search:
                     if n:
                         self._bound_candidates(n, live, frontier)
             for part in self._onward(n, frontier, size):
-                if sum(map(len, parts)) + len(part) > capacity:
+                if count([*parts, part]) > capacity:
                     self._descend(n - 1, parts, max(4, capacity * 2 // 3))
                 parts.append(part)
             if self.frontiers is not None:
@@ -174,18 +184,18 @@ class Search:
         if self.kept > 2 * self.capacity:
             self.frontiers = None
 
-    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Suffixes]:
+    def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Chosen]:
         """The suffixes that go on below stage n: the candidates that pass the threshold now, and did not in an
         earlier pass."""
         for skips in frontier.skips:
-            yield skips.live[self._passing(skips)[:, 0]]
+            yield Chosen(skips.live, self._passing(skips)[:, 0])
         for entries in frontier.entries:
             if len(entering := self._passing(entries)[:, 0]):
                 frontier.steps.append(self._steps(n, entries, entries.live[entering]))
         for steps in frontier.steps:
             picks = self._passing(steps)
             for some in picks.split(size) if len(picks) and not self._spent() else ():
-                yield self._children(n, steps, some)
+                yield Chosen.all_of(self._children(n, steps, some))
 
     def _steps(self, n: int, entered: Entries, live: Suffixes) -> Steps:
         """Bound each step of a block, for the suffixes that have entered it."""

@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions
 from pathalg.layers.contract import LinearLayer, Sources
-from pathalg.layers.patterns import joined
 from pathalg.model.nodes import Node, Path, Step
 
 SKIP = -1
@@ -38,14 +39,40 @@ class Suffixes:
         return Suffixes(self.g.index_select(0, index), self.states[index], self.choices[index])
 
 
-def in_chunks(parts: list[Suffixes], size: int) -> Iterator[Suffixes]:
+class Chosen(NamedTuple):
+    """Some of a group of suffixes. They are not copied until they are joined with others."""
+
+    among: Suffixes
+    indices: Tensor
+
+    @staticmethod
+    def all_of(suffixes: Suffixes) -> Chosen:
+        return Chosen(suffixes, torch.arange(len(suffixes), device=suffixes.states.device))
+
+
+def count(parts: list[Chosen]) -> int:
+    return sum(len(part.indices) for part in parts)
+
+
+def in_chunks(parts: list[Chosen], size: int) -> Iterator[Suffixes]:
     """The parts in order, joined into chunks of up to `size`. The list is emptied, so that memory is freed early."""
-    parts[:] = filter(len, parts)
+    parts[:] = [part for part in parts if len(part.indices)]
     while parts:
         chunk = [parts.pop(0)]
-        while parts and sum(map(len, chunk)) + len(parts[0]) <= size:
+        while parts and count([*chunk, parts[0]]) <= size:
             chunk.append(parts.pop(0))
-        yield Suffixes(*(joined([getattr(part, name) for part in chunk], 0) for name in ("g", "states", "choices")))
+        yield _joined(chunk)
+
+
+def _joined(parts: list[Chosen]) -> Suffixes:
+    first = parts[0].among
+    if len(parts) == 1:
+        return first[parts[0].indices]
+    g = first.g.new_empty(count(parts), *first.g.shape[1:])
+    for (among, indices), out in zip(parts, g.split([len(part.indices) for part in parts]), strict=True):
+        torch.index_select(among.g, 0, indices, out=out)
+    states = torch.cat([among.states[indices] for among, indices in parts])
+    return Suffixes(g, states, torch.cat([among.choices[indices] for among, indices in parts]))
 
 
 @dataclass
