@@ -10,7 +10,6 @@ that begin in unexpected ways. The others make the largest paths with the leadin
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,16 +22,18 @@ from pathalg.search.prefixes import LeadingPrefixes
 from pathalg.search.search import Found, Search
 from pathalg.search.suffixes import Chosen, Frontier, Suffixes
 
-# Counts of suffixes at one stage. Each is a number, and so many more for each path that is asked for.
-TOO_MANY = 3500, 30  # from here on, the beam is the cheaper
-BY_BOUND = 288, 2
+# Each of these is a number of suffixes, and so many more for each path that is asked for.
+TOO_MANY = 50_000, 300  # over all stages. From here on, the beam is the cheaper
+BY_BOUND = 288, 2  # at each stage
 BY_PATH = 96, 2
-GROWTH = 1.75  # in a deep model, a pass is wider than the last by the ratio of their thresholds to this power
+GROWTH = 1.75  # in a deep model, a pass outgrows the last by the ratio of their thresholds to this power
 USUAL_TOP = 30  # stands for the number of paths when all above a threshold are asked for
 PREFIXES, FEWEST_PREFIXES = 48, 16  # at each stage; if the budget has no room for the fewest, there is no beam
 
 
 class BeamSearch(Search):
+    """The plain search, until that has taken too many suffixes or is about to. One pass of the beam then ends it."""
+
     def __init__(self, bounds: Bounds, roots: Tensor, memory: int, floor: float = 0.0) -> None:
         super().__init__(bounds, roots, memory, floor)
         self.n_prefixes = min(
@@ -40,16 +41,14 @@ class BeamSearch(Search):
         )  # a stage holds about three vectors of each
         self.leading: LeadingPrefixes | None = None
         self.met: dict[Path, float] = {}  # by any pass
-        self.widths: Counter[int] = Counter()  # the suffixes that have come to each stage
-        self.widest = 0  # the most of those, or what the next pass is expected to make it
+        self.reached = 0  # by this pass and those that it resumes: suffixes, counted at each stage
 
     def above(self, threshold: float, k: int | None = None) -> Found:
-        if k is not None and k == self.k:
-            self.widest = int(self.widest * (self.threshold / threshold) ** GROWTH)
-        if not self._too_wide():
+        expected = self.reached * (self.threshold / threshold) ** GROWTH if k is not None and k == self.k else 0
+        if not self._too_many(expected):
             found = super().above(threshold, k)
             self.met |= found.values
-            if not self._too_wide():
+            if not self._too_many(self.reached):
                 return found
         self.frontiers = None
         self.leading = LeadingPrefixes(self.transitions, self.labels, self.n_prefixes)
@@ -62,22 +61,21 @@ class BeamSearch(Search):
     def _count(self, base_and_each: tuple[int, int]) -> int:
         return base_and_each[0] + base_and_each[1] * (self.k or USUAL_TOP)
 
-    def _too_wide(self) -> bool:
+    def _too_many(self, suffixes: float) -> bool:
         fits = self.n_prefixes >= FEWEST_PREFIXES and self._count(BY_BOUND) + self._count(BY_PATH) <= self.capacity
-        return fits and self.leading is None and self.widest > self._count(TOO_MANY)
+        return fits and self.leading is None and suffixes > self._count(TOO_MANY)
 
     def _spent(self) -> bool:
-        return super()._spent() or self._too_wide()
+        return super()._spent() or self._too_many(self.reached)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self.widths.clear()
+        self.reached = 0
         if self.leading is not None:
             self.frontiers = None
 
     def _bound_candidates(self, n: int, live: Suffixes, frontier: Frontier) -> None:
-        self.widths[n] += len(live)
-        self.widest = max(self.widths.values())
+        self.reached += len(live)
         super()._bound_candidates(n, live, frontier)
 
     def _onward(self, n: int, frontier: Frontier, size: int) -> Iterator[Chosen]:
