@@ -180,6 +180,7 @@ def test_attention_that_cannot_be_probed_is_set_aside_and_a_users_own_is_followe
         return q.transpose(1, 2), None
 
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", queries_alone)
+    model = fresh("llama")
     model.set_attn_implementation("sdpa")
     assert_explained(model)
 

@@ -49,6 +49,7 @@ class Record:
     z: Tensor
     out: Tensor
     patterns: Tensor | None = None  # [run, batch, head, query, key]
+    reached: Tensor | None = None  # [batch, pos, 1]: 0 where a map's input always is, if there is such a place
     kept: Any = field(default=None, repr=False)  # anything else that the layer's linear map needs
 
 
@@ -57,6 +58,8 @@ class SequenceLayer(ABC):
     `build` return `InSlots(layer, slots)`. Streams are [n, batch, pos, width], and z is [n, batch, pos, unit, d]."""
 
     finish: Callable[[Tensor, Sequences], Tensor] | None = None  # any function after the sum of the units' outputs
+
+    checked = False  # its map is known to be exact on any input, and need not be checked on each
 
     def __init__(self, shape: LayerShape) -> None:
         self.shape = shape
@@ -163,6 +166,8 @@ class InSlots(Layer):
     def forward(self, x: Tensor, slots: Slots) -> Cache:
         order, self.x = self.order, slots.unpack(x)
         record = self.real.record(order.inward(self.x), self.runs)
+        if slots.start:
+            record.reached = order.from_tail(x.new_ones(1, len(x), slots.width, 1))[0]
         z, out = order.outward(record.z), order.outward(record.out)
         if slots.unequal:
             on_slots, (z, out) = z, self._on_own_tokens()
@@ -228,7 +233,8 @@ class InSlots(Layer):
             return replace(found, sources=[_RecordedParts(writer, z[0], out[0], self.shape)])
         block = _TailMap(self.real.linear(cache.record, rule), self)
         if rule.uses_baseline:
-            self._check(block, found, cache.record)
+            if slots.flagged or not self.real.checked:
+                self._check(block, found, cache.record)
         else:
             constant = out[0] - block.write(block.all_ports(x))[0]
             if self.shape.bias in sources:

@@ -123,6 +123,7 @@ def _derived(module: Any, name: str, like: torch.Tensor) -> Weights:
                 cache.layer.linearise(cache, embedded.slots, CONTRAST, ())
 
         forward(network, embedded, check)
+        network.derivation.checked = True
     except (PathalgError, RuntimeError, LookupError, TypeError, ValueError) as error:  # as operators raise
         cause = visible(reason(error))[:300]
         if network is not None and network.derivation.peeks:

@@ -1,6 +1,9 @@
 """A folder or hub name as transformers' own module."""
 
 import copy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -74,7 +77,10 @@ def _from_pretrained(source: Source, dtype: torch.dtype, trust_remote_code: bool
         _check_size(count, source)
         fits = count * dtype.itemsize < 0.6 * device_memory(torch.device("cpu"), free=True)
         stored_as = dtype if fits else "auto"  # as the files have them, and converted as they are used
-        return auto.from_pretrained(**where, **eager, **more, config=config, dtype=stored_as, output_loading_info=True)
+        with _without_progress_bars() if not sys.stderr.isatty() else nullcontext():
+            return auto.from_pretrained(
+                **where, **eager, **more, config=config, dtype=stored_as, output_loading_info=True
+            )
 
     try:
         module, report = read(auto, config)
@@ -85,6 +91,19 @@ def _from_pretrained(source: Source, dtype: torch.dtype, trust_remote_code: bool
     if getattr(module, "is_quantized", False):  # some methods, such as bitsandbytes, dequantise only once loaded
         module = module.dequantize(dtype)
     return module, set(report["missing_keys"])
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
 
 
 def _check_size(count: int, source: Source) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pathalg.layers.derived.experts import Mixture
 from pathalg.layers.derived.layouts import Channels, Layout, Surveyor
-from pathalg.layers.derived.secants import SOFTMAXES, first_curved
+from pathalg.layers.derived.secants import SOFTMAXES, always_exact, first_curved
 from pathalg.layers.derived.stages import uses_weights
 from pathalg.layers.derived.tape import COPIES, Op, Piece, Tape, Underivable, Value
 
@@ -44,7 +44,7 @@ class Branch:
         self.finish = None if summed is None else Piece(tape, out.values, summed.values)
         self.writing = Piece(tape, out.values, z.values)
         self.whole = Piece(tape, [*out.values, *z.values], state.values)
-        self.largest = self.whole.largest
+        self.largest, self.always_exact = self.whole.largest, always_exact(self.whole)
         self.parts: Branch | None = None  # the same with its neurons or experts for units
         self.mixture: Op | None = None
 

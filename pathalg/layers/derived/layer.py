@@ -73,7 +73,7 @@ class DerivedLayer(SequenceLayer):
         patterns = None
         if branch.pattern is not None:
             patterns = torch.stack([run[branch.pattern] for run in values]).unflatten(1, (x.shape[1], -1))
-        return Record(runs, x, inputs, z, out, patterns, values)
+        return Record(runs, x, inputs, z, out, patterns, kept=values)
 
     def linear(self, record: Record, rule: Rule) -> LinearLayer:
         return DerivedMap(self, record, self.shape.ports_under(rule))
@@ -155,7 +155,11 @@ class DerivedMap(LinearLayer):
         streams, inputs = {port: mean.detach().requires_grad_() for port in ports}, Values()
         for port, x in streams.items():
             tangents = tangents_of(branch.reads[port], runs, branch.state.unpack(x))
-            inputs |= {value: tangents[value] for value in branch.ports[port].values if value in tangents}
+            for layout in (layout for layout in branch.ports[port].layouts if layout.value in tangents):
+                tangent = inputs[layout.value] = tangents[layout.value]
+                if record.reached is not None and port in ("k", "v"):  # so that no covector goes back in vain
+                    inputs[layout.value] = tangent * layout.unpack(record.reached.expand(-1, -1, layout.width))
+                    inputs[layout.value].data = tangent.data
         z = branch.z.by_unit(ChainMap(tangents_of(branch.core, runs, inputs), runs[0]))
         self.steps = {port: GraphMap(x, z, branch.largest) for port, x in streams.items()}
         if record.runs[0].positions is not None:

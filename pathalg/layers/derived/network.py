@@ -35,6 +35,7 @@ class Derivation:
 
     def __init__(self, model: Any, like: Tensor, n_ctx: int, plain_up_to: int) -> None:
         self.model, self.like, self.plain_up_to = model, like, plain_up_to
+        self.checked = False  # loading sets this, once every layer's map has been exact on a pair of runs
         self.n_tokens = len(model.get_input_embeddings().weight)
         ids = self._any_ids(SURVEY_BATCH, min(SURVEY_LENGTH, n_ctx))
         first = traced(model, ids, like.dtype, None, dry=False)
@@ -182,7 +183,9 @@ class DerivedSublayer:
     def build(self, shape: LayerShape, slots: Slots) -> Layer:
         program, _ = self.derivation.program(*slots.present.shape)
         branch = program.stages[self.stage][self.index][1]
-        return InSlots(DerivedLayer(shape, branch, self.derivation.constants, program.width), slots)
+        layer = DerivedLayer(shape, branch, self.derivation.constants, program.width)
+        layer.checked = self.derivation.checked and branch.always_exact
+        return InSlots(layer, slots)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from pathalg.layers.derived.tape import Op, Opaque, Piece, Value, Values
+from pathalg.layers.derived.tape import IDS, Op, Opaque, Piece, Value, Values
 from pathalg.layers.secants import log_sum_exp_secant, logarithmic_mean
 
 SOFTMAXES = ("_softmax", "_safe_softmax")
@@ -33,6 +33,7 @@ NUMBERS_AT_ONCE = 2**22  # in one value, for all the vectors that go through a m
 # These give the mean of their two results when they are given means, so their tangents need no correction.
 _LINEAR = {"reshape", "add", "sub", "neg", "cat", "stack", "sum", "mean", "cumsum", "constant_pad_nd", "index_select"}
 _ALSO_POINTWISE = {"_to_copy", "masked_fill", "where", "softplus", "gelu", "silu", "elu", "mish", "hardtanh"}
+_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne", "logical_not", "logical_and", "logical_or", "isinf", "isnan"}
 _AFFINE = {"add", "sub", "rsub", "neg", "_to_copy"}
 _AFFINE_IN_ONE = {"mul", "div", "masked_fill", "where"}
 
@@ -111,6 +112,20 @@ def _plan(piece: Piece) -> _Plan:
 
 def _linear_inputs(op: Op) -> Sequence[Value]:
     return op.function.linear_inputs(op) if isinstance(op.function, Opaque) else op.inputs
+
+
+def always_exact(piece: Piece) -> bool:
+    """Whether a map that is exact on one pair of runs is so on all. A top-k or a maximum, say, may only seem linear."""
+    known = {*_LINEAR, *PRODUCTS, *_RULES, *_AFFINE, "product", "with_copies"}
+    for op, chain in _plan(piece):
+        scaled = op.name == "div" and op.inputs[1:] == ()
+        if (
+            IDS in op.inputs
+            or op.name in _COMPARISONS
+            or not (chain or op.name in known or scaled or getattr(op.function, "is_view", False))
+        ):
+            return False
+    return True
 
 
 def first_curved(piece: Piece) -> Op | None:

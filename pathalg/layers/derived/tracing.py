@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from pathalg.layers.derived.experts import as_operators
 from pathalg.layers.derived.recorder import Recorder
 from pathalg.layers.derived.tape import Op, Piece, Tape, Underivable, Value
-from pathalg.layers.derived.weight_products import Product
+from pathalg.layers.derived.weight_products import Product, unfuse
 
 
 class Traced(NamedTuple):
@@ -67,6 +67,7 @@ def traced(
     if not tape.boundaries or not latest:
         raise Underivable("it has no list of layers that leads to an unembedding")
     tape.boundaries += last_output
+    unfuse(tape)
     if logits is None:
         return Traced(tape, recorder.value_of(latest[0]), latest[0])
     products = Piece(tape, [logits], tape.boundaries).named("product")
