@@ -46,12 +46,18 @@ OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "kolibri1_1": {"head_dim": 16},
+    "longcat_flash": {"head_dim": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8},
     "qwen3_5_moe_text": _HYBRID,
     "qwen3_5_text": _HYBRID,
     "qwen3_next": _HYBRID,
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "zamba": {"num_hidden_layers": 5, "attn_layer_period": 1, "attn_layer_offset": 0, "attention_hidden_size": 64},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 

@@ -31,7 +31,7 @@ KINDS = {
     "recurrent_gemma": "s m s m head m",
     "bloom": "head m head m",  # a norm on the embedding, and an autograd function
     "openai-gpt": "head n m n head n m",  # a norm after each sum
-    "gemma4_text": "head m x n head m x n head m x n head m x",  # shared keys, and embeddings for each layer
+    "gemma4_text": "head m y n head m y n head m y n head m y",  # shared keys, and embeddings for each layer
 }
 SMALL = ["mixtral", "qwen3_next", "mamba", "openai-gpt"]  # with few enough paths to list
 

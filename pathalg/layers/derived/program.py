@@ -21,7 +21,7 @@ from pathalg.layers.sequences import Sequences
 from pathalg.model.kinds import EXPERT, HEAD, MIXER, MIXTURE, MLP, NEURON, Kind
 from pathalg.model.shape import LayerShape
 
-SPARE_LETTERS = "xyz"  # for a layer's further blocks, when `m` or `s` is taken
+SPARE_LETTERS = "yzu"  # for a layer's further blocks, when `m` or `s` is taken
 Described = tuple[LayerShape, Branch]
 
 

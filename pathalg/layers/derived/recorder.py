@@ -160,10 +160,13 @@ class Recorder(TorchDispatchMode):
                 product = Product((args[1] if name == "mm" else args[1][0]).T)
                 self.before_product(product, args[0])
                 return self.opaque(product, args[:1])
-        elif name in _DEFINITIONS and (name != "div" or (self.is_live(args[1]) and args[1].is_floating_point())):
+        elif name in _DEFINITIONS and all(self._is_live_number(args[i]) for i in _ONLY_IF_LIVE.get(name, ())):
             with self:
                 return _DEFINITIONS[name](*args, **kwargs)
         return None
+
+    def _is_live_number(self, arg: Any) -> bool:
+        return self.is_live(arg) and bool(arg.is_floating_point())
 
     def _embedding(self, table: Tensor, index: Tensor) -> Tensor:
         like = torch.empty(0, dtype=self.dtype, device=index.device)
@@ -305,7 +308,10 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "baddbmm": _added_to(torch.bmm),
     "div": lambda a, b, rounding_mode=None: a * b.reciprocal(),
     "linalg_vector_norm": _vector_norm,
+    "log_sigmoid_forward": lambda x: (-torch.nn.functional.softplus(-x), x.new_zeros(0)),
+    "maximum": lambda a, b: b + (a - b).relu(),
     "native_group_norm": _group_norm,
     "native_layer_norm": _layer_norm,
     "std": lambda *args, **kwargs: aten.var.correction(*args, **kwargs).sqrt(),
 }
+_ONLY_IF_LIVE = {"div": (1,), "maximum": (0, 1)}  # with a constant in these places, they are pointwise as they stand
