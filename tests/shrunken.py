@@ -33,7 +33,6 @@ _NAMES = {
 SMALL = {name: size for size, names in _NAMES.items() for name in names.split()}
 SMALL |= {"is_decoder": True, "causal": True}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
-_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _GEMMA = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 OWN = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
@@ -46,14 +45,10 @@ OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "kolibri1_1": {"head_dim": 16},
     "longcat_flash": {"head_dim": 4},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},
     "mamba2": {"num_heads": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8},
-    "qwen3_5_moe_text": _HYBRID,
-    "qwen3_5_text": _HYBRID,
-    "qwen3_next": _HYBRID,
     "recurrent_gemma": {"num_hidden_layers": 3},
     "zamba": {"num_hidden_layers": 5, "attn_layer_period": 1, "attn_layer_offset": 0, "attention_hidden_size": 64},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
@@ -78,6 +73,8 @@ def _shrunk(made, changes):
             part = None if default is None else type(default)
         if part is not None:
             settings[name] = _shrunk(part, {})
+    if "layer_types" in fields and len(kinds := list(dict.fromkeys(made().layer_types or ()))) == 2:
+        settings["layer_types"] = kinds
     return made(**settings | OWN.get(made.model_type, {}) | changes)
 
 

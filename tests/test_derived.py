@@ -29,6 +29,7 @@ KINDS = {
     "falcon_h1": "head s m head s m",  # heads beside a state space
     "lfm2": "s m head m",
     "recurrent_gemma": "s m s m head m",
+    "qwen4_moe_text": "s n m n s n m n",  # several streams, which gates mix
     "bloom": "head m head m",  # a norm on the embedding, and an autograd function
     "openai-gpt": "head n m n head n m",  # a norm after each sum
     "gemma4_text": "head m y n head m y n head m y n head m y",  # shared keys, and embeddings for each layer

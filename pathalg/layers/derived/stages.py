@@ -9,6 +9,7 @@ nothing, and otherwise a norm, a scale, a steering hook or the mixing of several
 
 from __future__ import annotations
 
+from torch import Tensor
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -40,6 +41,8 @@ def uses_weights(op: Op, tape: Tape) -> bool:
 
 def cut(tape: Tape, end: Value) -> list[Sum]:
     """The stages on the way to `end`, which is what the unembedding reads."""
+    for each in _sums(tape, end):
+        _set_aside_spreading(tape, each)
     sums = _sums(tape, end)
     if not sums:
         raise Underivable("no layer of it adds to a residual stream")
@@ -68,6 +71,27 @@ def passes_on(tape: Tape, before: list[Value], after: list[Value]) -> bool:
         return value == target
 
     return len(after) <= len(before) and all(map(reshaped, after, before))
+
+
+def _set_aside_spreading(tape: Tape, each: Sum) -> None:
+    """With several streams, gates spread a block's output over them. The block then adds to an empty channel of its
+    own, and the spreading becomes part of the next carry."""
+    op = tape.maker[each.terms[0]]
+    op = tape.maker[op.inputs[0]] if op.name == "reshape" else op
+    if len(each.terms) > 1 or op.name != "mul" or len(op.inputs) != 2 or not tape.embedded.issuperset(op.inputs):
+        return
+    gates, written = sorted(op.inputs, key=lambda value: tape.shapes[value][-1])
+    shape = tape.shapes[written]
+    if tape.shapes[gates][-1] == 1 and shape != tape.shapes[op.outputs[0]]:
+
+        def empty(stream: Tensor) -> Tensor:
+            return stream.new_zeros(shape)
+
+        entering = max((v for v in tape.boundaries if tape.order_of(v) < op.order), key=tape.order_of)
+        filled = tape.append(torch.ops.aten.add.Tensor, (tape.append(empty, [entering], shape), written), shape)
+        op.args = (gates, filled)
+        op.__post_init__()
+        tape.boundaries.insert(0, each.result)  # so that the streams are carried on, and not worked out again
 
 
 def _sums(tape: Tape, end: Value) -> list[Sum]:
