@@ -5,7 +5,7 @@ import shrunken
 import tiny
 import torch
 import two_models
-from page import assert_is_readable, assert_offers_are_true, figures, in_python, rows, shown, texts
+from page import assert_is_readable, assert_offers_are_true, figures, in_python, rows, shown, signed, texts
 
 import pathalg as pa
 
@@ -56,3 +56,11 @@ def test_an_ablation_shows_where_its_paths_start_and_the_attention_of_the_change
     in_baseline = [float(text or 0) for text in texts(block.locator(".strip").last, "small")]
     assert in_baseline == pytest.approx(expected.tolist(), abs=0.0051)
     assert assert_offers_are_true(page, in_python(run))["sum"] > 2
+
+
+def test_an_effect_that_is_mostly_repaired_has_no_shares(visit, monkeypatch):
+    monkeypatch.setattr("pathalg.analyses.explanation.account.is_repaired", lambda *_: True)
+    run = pa.trace(tiny.model("gpt2"), tiny.IDS, 5, 1, baseline_without="0.0")
+    page = visit(pa.report(run, top=2, groups=2).html)
+    assert page.locator("td.share").count() == 0
+    assert f"Percentages are of {signed(pa.explain(run).scale)}" in page.inner_text("#legend")

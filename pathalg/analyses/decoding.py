@@ -215,7 +215,7 @@ def _single_path(paths: PathSet) -> tuple[Path, list[Where | None]] | None:
     places: list[Where | None] = [None] * len(path.nodes)
     if paths.positions:
         words = paths.parsed.words if paths.parsed is not None and not paths.parsed.has_clauses else ()
-        places = [w.names[0].positions for w in words if len(w.names) == 1 and not w.optional and not w.repeats]
+        places = [w.names[0].positions for w in words if len(w.names) == 1 and w.is_plain]
         if len(places) != len(words) or any(isinstance(at, tuple) and at[0] != at[1] for at in places):
             return None
     return None if path.source in PAST_THE_STREAM or len(places) != len(path.nodes) else (path, places)

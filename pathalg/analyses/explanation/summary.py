@@ -180,5 +180,5 @@ def _grounds(explanation: Explanation) -> list[str]:
         return ["These groups leave much of it out, so they are not its whole circuit."]
     return [
         "The effect is spread too thin for these groups, and what follows is a part of it, not a circuit. "
-        "Try more groups or routes (--groups, --top), or list single nodes (nodes)."
+        "Try more groups (--groups), or list single nodes (nodes)."
     ]

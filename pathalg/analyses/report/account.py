@@ -9,7 +9,6 @@ from pathalg.analyses.explanation.groups import given_words
 from pathalg.analyses.explanation.printing import route_table, what_it_does
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.analyses.explanation.summary import sentences
-from pathalg.analyses.explanation.verdict import NEAR_ZERO
 from pathalg.analyses.ranking import Ranked, Ranking, status_line
 from pathalg.analyses.report.calls import Call, Language
 from pathalg.analyses.report.inside import Inside
@@ -140,7 +139,7 @@ class Account:
             "standard_error": explanation.standard_error,
             "remainder": explanation.remainder,
             "scale": explanation.scale,
-            "has_shares": explanation.verdict != NEAR_ZERO,
+            "has_shares": explanation.has_shares,
             "notes": self.notes,
             "outside": list(map(printable, route_table(explanation).below)),
             "answers": explanation.answers and [[printable(k), value] for k, value in explanation.answers.items()],

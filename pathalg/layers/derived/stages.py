@@ -9,11 +9,11 @@ nothing, and otherwise a norm, a scale, a steering hook or the mixing of several
 
 from __future__ import annotations
 
-from torch import Tensor
 from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from pathalg.layers.derived.tape import Op, Piece, Tape, Underivable, Value
 

@@ -196,7 +196,11 @@ function insideTable({ title, column, rows, command }) {
   const name = (row) => [code(row.node), known(tokenAt(row.at)) && ` at ${quoted(tokenAt(row.at))}`, extraFigures(row)];
   const columns = [{ title: column, class: "words", cell: name }, valueColumn(rows)];
   const options = (row) => ({ key: row.node, open: row.command && (() => goDown({ part: row.node })) });
-  return [subheading(title), table(column === "through" ? "ports" : "parts", columns, rows, options), sameBy(command, rows.length < 12 ? "this table" : undefined)];
+  return [
+    subheading(title),
+    table(column === "through" ? "ports" : "parts", columns, rows, options),
+    sameBy(command, rows.length < 12 ? "this table" : undefined),
+  ];
 }
 
 const partDetail = (part) => [
@@ -222,7 +226,12 @@ function nodeDetail(name) {
       `This is the sum of all the model's paths through ${node.is_dictionary ? "its features" : "it"}, at any position. `,
       isCrossed && state.search !== search && link("Show the largest", showPaths, "show paths"),
     ),
-    node.whole !== name && paragraph("It is a part of ", link(code(node.whole), () => openNode(node.whole), "whole"), "."),
+    node.whole !== name &&
+      paragraph(
+        "It is a part of ",
+        link(code(node.whole), () => openNode(node.whole), "whole"),
+        ".",
+      ),
     node.is_head && headDetail(name, node),
     node.tables.map(insideTable),
     subheading("Its sum"),
@@ -244,5 +253,8 @@ function detail() {
   if (!isChoosing()) return overview();
   const steps = present([setName(), state.path && "path", state.node, state.part]);
   const back = element("button", { click: goUp, "data-focus": "back" }, "Back");
-  return [element("div", { class: "trail" }, element("span", { class: "note" }, steps.join(" › ")), back), chosenDetail()];
+  return [
+    element("div", { class: "trail" }, element("span", { class: "note" }, steps.join(" › ")), back),
+    chosenDetail(),
+  ];
 }

@@ -20,7 +20,8 @@ function nodeFor(step) {
   const ports = component(step.name)?.ports ?? [];
   const token = typeof step.at === "number" && step.at >= 0 && tokenAt(step.at)?.trim();
   const under = known(step.at) && `@${step.at}${token ? ` ${[...token].slice(0, 10).join("")}` : ""}`;
-  const across = (text) => sum([...(text || "")].map((letter) => (letter > "\u2e7f" ? 15 : /[mwMW@]/.test(letter) ? 12.5 : 8)));
+  const across = (text) =>
+    sum([...(text || "")].map((letter) => (letter > "\u2e7f" ? 15 : /[mwMW@]/.test(letter) ? 12.5 : 8)));
   const width = Math.max(44, 1.1 * across(step.name) + 10, across(under) + 6, PORT_WIDTH * ports.length + 4);
   const rows = Boolean(under) + (ports.length > 1);
   return { step, under, ports: ports.length > 1 ? ports : [], width, height: 23 + LINE * rows };
@@ -57,7 +58,10 @@ function layoutOf(paths) {
 
 /** As many as can be read whole. Where even a few are too tall, as many as are narrow enough. */
 function countToDraw(listed) {
-  const counts = listed.slice(0, MOST_DRAWN).map((_, i) => i + 1).reverse();
+  const counts = listed
+    .slice(0, MOST_DRAWN)
+    .map((_, i) => i + 1)
+    .reverse();
   const fitting = (fits) => (count) => fits(layoutOf(listed.slice(0, count)).frame);
   const enough = counts.filter((count) => count >= Math.min(FEW_DRAWN, listed.length));
   return enough.find(fitting(fitsWhole)) ?? counts.find(fitting(fitsAcross)) ?? 1;
@@ -127,7 +131,10 @@ function drawPaths(listed) {
     return showPicture(note("There are no paths to draw."));
   }
   const names = [...new Set(listed.flatMap((path) => path.steps.map((step) => own(data.labels, step.name))))];
-  showLegend({ brief: chosen ? "The lit path has its own sign." : "Width is the sum of the paths.", names: present(names) });
+  showLegend({
+    brief: chosen ? "The lit path has its own sign." : "Width is the sum of the paths.",
+    names: present(names),
+  });
   const count = Math.min(listed.length, state.drawn ?? countToDraw(listed));
   const paths = [...new Set([...listed.slice(0, count), ...(chosen ? [chosen] : [])])];
   Object.assign(byId("drawn"), { max: Math.max(1, listed.length), value: count });
@@ -135,7 +142,9 @@ function drawPaths(listed) {
 
   const { key, graph, edges, frame } = layoutOf(paths);
   const widest = Math.max(...[...edges.values(), ...paths].map(({ value }) => Math.abs(value))) || 1;
-  const [places, taken] = chosen ? [[...chosen.steps, LOGITS].map(placeOf), edgesOf(chosen).map((e) => e.key)] : [[], []];
+  const [places, taken] = chosen
+    ? [[...chosen.steps, LOGITS].map(placeOf), edgesOf(chosen).map((e) => e.key)]
+    : [[], []];
   const lines = [...edges.values()]
     .filter((edge) => !taken.includes(edge.key))
     .map((edge) => {

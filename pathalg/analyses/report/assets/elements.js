@@ -25,7 +25,12 @@ const link = (text, action, key) => element("button", { class: "link", click: ac
 const heading = (...words) => element("h2", {}, words);
 const subheading = (...words) => element("h3", {}, words);
 const labelled = (label, content) =>
-  element(content.matches("select") ? "label" : "div", { class: "labelled" }, element("span", { class: "note" }, label), content);
+  element(
+    content.matches("select") ? "label" : "div",
+    { class: "labelled" },
+    element("span", { class: "note" }, label),
+    content,
+  );
 const own = (table, key) => (Object.hasOwn(table, key) ? table[key] : null);
 const known = (value) => value !== null && value !== undefined;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -37,7 +42,9 @@ const tone = (value) => (value < 0 ? "lowers" : "raises");
 /** Four decimals, or three figures where those would show too little. */
 function unsigned(value) {
   const size = Math.abs(value);
-  return size === 0 || (size >= 1e-3 && size < 1e7) ? size.toFixed(4) : size.toExponential(2).replace(/\D(?=\d$)/, "$&0");
+  return size === 0 || (size >= 1e-3 && size < 1e7)
+    ? size.toFixed(4)
+    : size.toExponential(2).replace(/\D(?=\d$)/, "$&0");
 }
 
 const signed = (value) => (value < 0 ? "−" : "+") + unsigned(value);

@@ -138,10 +138,15 @@ function changeTables() {
   const { sources, repair } = explanation;
   const figure = (key) => ({ title: key, class: key, cell: (record) => known(record[key]) && signed(record[key]) });
   return [
-    sources.length > 0 && [heading("Where the paths start"), nodeTable("sources", "source", sources, figure("patched"))],
+    sources.length > 0 && [
+      heading("Where the paths start"),
+      nodeTable("sources", "source", sources, figure("patched")),
+    ],
     repair && [
       heading("How the rest responds"),
-      note(`Of ${signed(repair.total)}, what was taken out wrote ${signed(repair.lost)} straight to the logits.`),
+      note(
+        `What was taken out wrote ${signed(repair.lost)} straight to the logits. With the responses, that comes to ${signed(repair.total)}.`,
+      ),
       nodeTable("responders", "through", repair.responders, figure("direct")),
     ],
   ];
@@ -153,7 +158,8 @@ const sameBy = (command, what = "this table. With a larger top, it lists more") 
   copyable(command, "command"),
 ];
 
-const unsearched = ({ command }) => command && [note("The page lists none. This searches for them."), copyable(command, "command")];
+const unsearched = ({ command }) =>
+  command && [note("The page lists none. This searches for them."), copyable(command, "command")];
 
 const pathCell = (path) => [
   element(
@@ -189,7 +195,10 @@ function pathLists(listed) {
   if (!all.length && !searching && (set !== ranking || !ranking.notes)) return [title, unsearched(set)];
   if (!listed.length) {
     const again = link("List them all", () => choose({ search: "" }), "all");
-    return [title, notice(searching ? ["None of the page's paths fits. ", again] : ["There are no paths. ", ranking.notes])];
+    return [
+      title,
+      notice(searching ? ["None of the page's paths fits. ", again] : ["There are no paths. ", ranking.notes]),
+    ];
   }
   const isOwn = all.includes(listed[0]);
   const coverage = isOwn

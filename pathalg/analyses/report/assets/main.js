@@ -29,7 +29,8 @@ function render(focus = document.activeElement.dataset?.focus) {
   drawPicture();
 
   if (changed("view", "cue")) byId("lists").scrollTop = 0;
-  if (changed("view", "cue", ...Object.keys(NOTHING_CHOSEN).filter((name) => name !== "at"))) byId("detail").scrollTop = 0;
+  if (changed("view", "cue", ...Object.keys(NOTHING_CHOSEN).filter((name) => name !== "at")))
+    byId("detail").scrollTop = 0;
   const again = refocus(focus);
   if (hadFocus && document.activeElement === document.body) byId("detail").focus({ preventScroll: true });
   // A row that was chosen from elsewhere is brought into its pane. On a phone that would scroll the diagram away.

@@ -1,7 +1,11 @@
 // The top of the page: what is explained, the summary, and the texts with their cues.
 
-const LONG_TEXT = 220; // characters; a longer text is folded
-const [KEPT_AT_ENDS, KEPT_BESIDE, MARKS_KEPT] = [50, 24, 3]; // characters, and marked stretches, of a folded text
+// In characters: the length over which a text is folded, and what it then keeps at its ends and beside a mark.
+const [PROMPT_FOLDS, BASELINE_FOLDS] = [
+  { long: 220, ends: 50, beside: 24 },
+  { long: 110, ends: 12, beside: 16 },
+];
+const MARKS_KEPT = 3;
 
 const ownText = (row, run) => row.texts[run].filter((piece) => piece.slots[0] < row.prompt_length);
 const plainText = (pieces) => pieces.map((piece) => piece.text).join("");
@@ -12,22 +16,22 @@ const cuesOfRow = () => data.cues.filter((cue) => hasOnePrompt() || cue.row === 
 const isExplained = (cue) => cue.account === state.cue;
 
 /** Which pieces a long text shows: its two ends, and what is beside its first few marks. */
-function piecesKept(pieces, isMarked) {
+function piecesKept(pieces, isMarked, { long, ends, beside }) {
   let length = 0;
   const starts = pieces.map((piece) => (length += piece.text.length) - piece.text.length);
   const marks = starts.filter((_, i) => isMarked(pieces[i]) && !(i && isMarked(pieces[i - 1]))).slice(0, MARKS_KEPT);
   return pieces.map((piece, i) => {
     const [start, end] = [starts[i], starts[i] + piece.text.length];
-    const atAnEnd = end <= KEPT_AT_ENDS || start >= length - KEPT_AT_ENDS || i === pieces.length - 1;
-    return length <= LONG_TEXT || atAnEnd || marks.some((mark) => mark - KEPT_BESIDE <= start && start <= mark + KEPT_BESIDE);
+    const atAnEnd = end <= ends || start >= length - ends || i === pieces.length - 1;
+    return length <= long || atAnEnd || marks.some((mark) => Math.abs(start - mark) <= beside);
   });
 }
 
 let unfolded = false;
 
 /** `drawn` gives a piece's element. A stretch that is left out says how long it is, and opens. */
-function folded(pieces, isMarked, drawn) {
-  const kept = piecesKept(pieces, isMarked);
+function folded(pieces, isMarked, drawn, folds) {
+  const kept = piecesKept(pieces, isMarked, folds);
   const toggle = (text) => link(text, () => ((unfolded = !unfolded), showQuestion(), refocus("fold")), "fold");
   const parts = pieces.map((piece, i) => {
     if (unfolded || kept[i]) return drawn(piece);
@@ -54,7 +58,7 @@ function promptText(pieces) {
     const look = { class: isExplained(cue) ? "cue chosen" : "cue", style: `--shade:${shade}%`, title };
     return marked(piece.text, { ...look, ...opens });
   }
-  return folded(pieces, (piece) => piece.changed || Boolean(cueOf(piece)), drawn);
+  return folded(pieces, (piece) => piece.changed || Boolean(cueOf(piece)), drawn, PROMPT_FOLDS);
 }
 
 /** A word's leading space stays outside its shade. */
@@ -86,7 +90,9 @@ function rowChoice() {
     hasOnePrompt() && row.texts[1] ? ownText(row, 1).filter((piece) => piece.changed) : ownText(row, 0);
   const option = (row, i) => {
     const letters = [...plainText(about(row)).trim()];
-    const text = `${i + 1}: ${letters.length > 40 ? "…" : ""}${letters.slice(-40).join("")}`;
+    const swap = hasOnePrompt() && data.cues.find(isExplained)?.swaps[i];
+    const end = `${letters.length > 40 ? "…" : ""}${letters.slice(-40).join("")}`;
+    const text = `${i + 1}: ${swap ? `${quoted(swap.text)} → ${quoted(swap.prediction)}` : end}`;
     return element("option", { value: i, selected: i === state.row ? "" : null }, text);
   };
   const change = (event) => update({ row: Number(event.target.value) });
@@ -113,9 +119,16 @@ function showQuestion() {
   show(
     byId("texts"),
     labelled("prompt", promptText(ownText(row, 0))),
-    differs && labelled("baseline", folded(baseline, (piece) => piece.changed, changedText)),
+    differs &&
+      labelled(
+        "baseline",
+        folded(baseline, (piece) => piece.changed, changedText, BASELINE_FOLDS),
+      ),
     account.baseline_model &&
-      labelled(differs ? "" : "baseline", element("span", { id: "other-model" }, !differs && "the same prompt, ", "in ", account.baseline_model)),
+      labelled(
+        differs ? "" : "baseline",
+        element("span", { id: "other-model" }, !differs && "the same prompt, ", "in ", account.baseline_model),
+      ),
     data.reply.length > 0 && labelled("reply", replyText()),
     data.accounts.length > 1 && labelled("cue", cueChoice()),
     account.n_rows > 1 && labelled("row", element("span", {}, rowChoice(), " ", rowAnswer())),
@@ -143,7 +156,9 @@ function cueTable() {
     table("cues", columns, cues, options),
     note(
       "The swaps of the chosen cue are the baselines.",
-      unexplained && hasOnePrompt() && ` For a cue that does not open here, make a page with --cue ${quoted(unexplained.name)}.`,
+      unexplained &&
+        hasOnePrompt() &&
+        ` For a cue that does not open here, make a page with --cue ${quoted(unexplained.name)}.`,
     ),
     cues.some((cue) => isExplained(cue) && !cue.natural) &&
       notice("No swap of this cue leaves the prompt likely, so the grammar may be what is explained."),
@@ -152,7 +167,11 @@ function cueTable() {
 
 function replyTable() {
   const columns = [
-    { title: "token", class: "words", cell: (piece) => element(piece.chosen ? "mark" : "span", {}, quoted(piece.text)) },
+    {
+      title: "token",
+      class: "words",
+      cell: (piece) => element(piece.chosen ? "mark" : "span", {}, quoted(piece.text)),
+    },
     { title: "log p", cell: (piece) => piece.logprob.toFixed(2).replace("-", "−") },
     { title: "rests on", cell: (piece) => known(piece.cue) && quoted([...piece.cue].slice(0, 18).join("")) },
     { title: "drop", cell: (piece) => known(piece.cue) && piece.drop.toFixed(2) },

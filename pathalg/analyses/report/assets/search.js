@@ -6,7 +6,9 @@ function spellings(step) {
   const { whole, is_head: isHead } = component(name);
   const names = ["", name, whole, name.replace(/\d+$/, "_"), isHead ? "head" : /^m\d/.test(name) ? "mlp" : name];
   const places = known(at) ? [at, ...slotsAt(at)].map((place) => `@${place}`) : [];
-  const written = names.flatMap((one) => [one, `${one}:${port}`]).flatMap((one) => [one, ...places.map((p) => one + p)]);
+  const written = names
+    .flatMap((one) => [one, `${one}:${port}`])
+    .flatMap((one) => [one, ...places.map((p) => one + p)]);
   const words = [...(known(at) ? tokensAt(at) : []), ...(own(data.labels, name)?.split(" ") ?? [])];
   return [...written, ...words.map((word) => word.trim())].map((word) => word.toLowerCase());
 }
@@ -22,7 +24,12 @@ function alternatives(word) {
 
 /** A test of paths. It heeds a pattern's clauses, but not the order of its words, nor those that may be absent. */
 function searchFor(text) {
-  const terms = [...text.toLowerCase().replace(/["“”]/g, " ").matchAll(/(?:(through|avoiding|order)\s+)?(\S+)/g)];
+  const terms = [
+    ...text
+      .toLowerCase()
+      .replace(/["“”]/g, " ")
+      .matchAll(/(?:(through|avoiding|order)\s+)?(\S+)/g),
+  ];
   return (path) => {
     const called = new Set(path.steps.flatMap(spellings));
     return terms.every(([, clause, word]) => {
@@ -40,5 +47,7 @@ function pathsListed() {
   const fits = searchFor(state.search);
   const found = listed.filter(fits);
   if (found.length || chosenSet()) return found;
-  return Object.values(account.paths).filter(fits).sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
+  return Object.values(account.paths)
+    .filter(fits)
+    .sort((a, b) => Math.abs(b.value) - Math.abs(a.value));
 }

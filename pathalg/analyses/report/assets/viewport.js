@@ -83,7 +83,12 @@ const nameColour = (name) => [...new Set(Object.values(data.labels))].indexOf(na
 function showLegend(given) {
   legend = given;
   const name = (text) => element("span", { class: "label", style: `background:var(--name-${nameColour(text)})` }, text);
-  const signs = [element("span", { class: "swatch" }), "raises", element("span", { class: "swatch dashed" }), "lowers. "];
+  const signs = [
+    element("span", { class: "swatch" }),
+    "raises",
+    element("span", { class: "swatch dashed" }),
+    "lowers. ",
+  ];
   show(byId("legend"), legend && ["Read upward.", signs, legend.brief, legend.names.map((text) => [" ", name(text)])]);
 }
 
@@ -112,13 +117,15 @@ function pictureAsText() {
   let y = 4;
   const words = (text, x, look) => shape("text", { x, y, fill: ink, ...look }, text);
   function write(text, look) {
-    for (const line of wrappedText(text, width - 2 * margin)) (y += 18), parts.push(words(line, margin, look));
+    for (const line of wrappedText(text, width - 2 * margin)) ((y += 18), parts.push(words(line, margin, look)));
   }
   const inRow = account.n_rows > 1 ? ` of row ${rowNumber()}` : "";
-  write(`${data.model}: the ${account.explains} is ${signed(account.effect)}${meanOfRows()}`, { "font-weight": "bold" });
+  write(`${data.model}: the ${account.explains} is ${signed(account.effect)}${meanOfRows()}`, {
+    "font-weight": "bold",
+  });
   chosenRow().texts.forEach((_, run) => {
     const pieces = ownText(chosenRow(), run);
-    const kept = piecesKept(pieces, (piece) => piece.changed);
+    const kept = piecesKept(pieces, (piece) => piece.changed, PROMPT_FOLDS);
     const text = pieces.map((piece, i) => (kept[i] ? piece.text : i && !kept[i - 1] ? "" : " … ")).join("");
     if (!run || pieces.some((piece) => piece.changed)) write(`${run ? "baseline" : "prompt"}${inRow}: ${text}`);
   });
