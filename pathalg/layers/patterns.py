@@ -75,7 +75,7 @@ class Scores:
 
     def attend(self, v: Tensor) -> Tensor:
         """z [run, batch, query, head, d_head], for v [run, batch, key, head, d_head]."""
-        v, parts = v.transpose(2, 3), []
+        v, parts = _by_head(v), []
         for queries in self.bands(FUSED_BAND if self.cap is None else BAND):
             seen = self.seen_by(queries)
             if self.cap is not None:

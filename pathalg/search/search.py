@@ -34,6 +34,7 @@ from pathalg.search.suffixes import (
 MAX_SUFFIX_STEPS = 20_000_000  # in one pass
 MAX_FOUND = 200_000
 CPU_CHUNK_BYTES = 24 * 2**20  # larger tensors get fresh pages from the system each time, which halves the speed
+FIRST_GUESS = 0.3  # of the root of all squared values over k; on the high side, since a pass that is too low costs more
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Search:
     def largest(self, k: int) -> Found:
         """Lower the threshold until k paths lie above it, or it reaches rounding level."""
         self._check_scale(threshold=0)
-        threshold = self.size * (0.13 / math.sqrt(k) + 0.15 / k)  # about the most that the k-th is in real models
+        threshold = FIRST_GUESS * self.size / math.sqrt(k)
         with counter("searching", 3) as advance:  # passes, as a rule
             while True:
                 threshold = max(threshold, self.floor)
