@@ -144,10 +144,10 @@ def _forward(module: Any) -> Callable[..., Any] | None:
         return None
     name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = (weight.mT if module.is_transposed else weight for weight in (getattr(module, name), module.down_proj))
-    biases = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    up_bias, down_bias = (getattr(module, f"{name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     activation = module._apply_gate if module.has_gate else module.act_fn  # noqa: SLF001
     norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None  # noqa: SLF001
-    mixture = Mixture(Experts(up, down, activation, *biases, norm))
+    mixture = Mixture(Experts(up, down, activation, up_bias, down_bias, norm))
     return lambda *args, **kwargs: opaque(mixture, *args, *kwargs.values())
 
 

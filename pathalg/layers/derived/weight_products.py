@@ -72,11 +72,9 @@ def unfuse(tape: Tape) -> None:
             source = tape.maker.get(source.inputs[0])
         if source is not None and source.name == "add" and source.inputs[-1] in tape.constants and not source.kwargs:
             source, bias = tape.maker.get(source.inputs[0]), tape.constants[source.inputs[-1]]
-        if (
-            source is None
-            or not isinstance(product := source.function, Product)
-            or dimension % len(shape) + 1 < len(shape)
-        ):
+        if source is None or dimension % len(shape) + 1 < len(shape):
+            continue
+        if not isinstance(product := source.function, Product):
             continue
         if len(product.weight) != shape[-1] or (bias is not None and bias.shape != shape[-1:]):
             continue
