@@ -121,6 +121,13 @@ def test_it_ranks_and_proves(baseline, prove):
     hooks.assert_top(pa.rank(run, "through c0.1", top=6, prove=prove), values, 6, 1e-9)
 
 
+@pytest.mark.parametrize("baseline", [OTHER, SHORTER])
+def test_a_wrong_map_is_refused(baseline, monkeypatch):
+    monkeypatch.setattr(ConvolutionMap, "write", lambda self, z: 1.01 * z.sum(-2))
+    with pytest.raises(pa.PathalgError, match="cannot be exact"):
+        traced(baseline)
+
+
 def test_it_patches():
     assert pa.patch(traced(), "through c0.0").patched == pytest.approx(own(IDS, first_group_from=OTHER), abs=1e-9)
     run = traced()

@@ -110,6 +110,36 @@ def test_a_hook_that_heeds_the_length_never_sees_another_rows():
         sum_of_paths(model, rows)
 
 
+def test_a_hook_that_takes_the_first_row_for_the_output_steers_every_prompt():
+    def hook(_, __, out):
+        out[0] += torch.linspace(-1, 1, 24)
+
+    model, rows = fresh(), [tiny.IDS, tiny.OTHER]
+    model.transformer.h[0].register_forward_hook(hook)
+    assert sum_of_paths(model, rows) == pytest.approx(sum(own_difference(model, ids) for ids in rows) / 2, abs=1e-5)
+
+
+def test_a_clamp_that_never_bites_leaves_the_paths_before_it_alone():
+    values = []
+    for limit in (None, 1e4):
+        model = fresh()
+        model.transformer.h[0].register_forward_hook(
+            lambda _, __, out, most=limit: (
+                (out + 1 + torch.arange(24)).clamp(max=most) if most else out + 1 + torch.arange(24)
+            )
+        )
+        values.append(pa.evaluate(pa.trace(model, ids=tiny.IDS, target_id=3), "tok ..."))
+    assert values[1] == pytest.approx(values[0], abs=1e-5) != 0
+
+
+def test_hooks_that_join_positions_or_heads_make_a_mixer():
+    model = fresh("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out + out[:, :1])
+    second = torch.arange(48) // 8 == 1
+    model.model.layers[1].self_attn.o_proj.register_forward_pre_hook(lambda _, z: z[0] + z[0].roll(8, -1) * second)
+    assert [layer.kind.key for layer in pa.load(model).shape.layers] == ["head", "s", "s", "m"]
+
+
 def test_a_hook_that_branches_on_its_input_is_followed_or_refused():
     model = fresh()
     hook_that_branches_on_a_token(model)

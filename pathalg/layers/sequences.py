@@ -1,7 +1,7 @@
 """Layers that are written for whole sequences, and the adapter that fits them to the engine.
 
-The engine pads a batch on the left, works only on the tail of slots in which two runs differ, and aligns an unequal
-pair by repeating tokens. A `SequenceLayer` knows nothing of that: every sequence that it sees starts at position 0.
+The engine pads a batch's shorter sequences, works only on the tail of slots in which two runs differ, and aligns an
+unequal pair by repeating tokens. A `SequenceLayer` knows nothing of that: each sequence that it sees starts at 0.
 
 A repeated token is harmless only to softmax. So for an unequal pair a layer is run twice: on each run's own tokens,
 which gives what it really writes, and on the slots as they are, which gives its secant. What that secant misses enters
@@ -49,7 +49,7 @@ class Record:
     z: Tensor
     out: Tensor
     patterns: Tensor | None = None  # [run, batch, head, query, key]
-    reached: Tensor | None = None  # [batch, pos, 1]: 0 where a map's input always is, if there is such a place
+    reached: Tensor | None = None  # [batch, pos, 1]: 1 in the tail, and 0 where the runs have not yet differed
     kept: Any = field(default=None, repr=False)  # anything else that the layer's linear map needs
 
 
@@ -233,34 +233,41 @@ class InSlots(Layer):
             return replace(found, sources=[_RecordedParts(writer, z[0], out[0], self.shape)])
         block = _TailMap(self.real.linear(cache.record, rule), self)
         if rule.uses_baseline:
-            if slots.flagged or not self.real.checked:
-                self._check(block, found, cache.record)
+            if not self.real.checked:
+                self._check(block, cache.record)
+            if slots.flagged and (self.missed is not None or self.shape.moving_ports):
+                mapped = block.all_ports(padded_to(x[:1] - x[1:], block.width))[0]
+                present = slots.present[:, slots.start :, None, None]
+                block.z_per_flag = (mapped - (z[0] - z[1])) * present  # the flag's own change is −1
         else:
             constant = out[0] - block.write(block.all_ports(x))[0]
             if self.shape.bias in sources:
                 found.sources = [Sources(self.shape.bias, constant)]
             else:
-                self._refuse_unless_rounding(constant, found, cache.record)
+                self._refuse_unless_rounding(self.order.from_tail(constant[None])[0], cache.record)
         if self.shape.carries:
             return replace(found, carry=block.as_carry())
         return replace(found, blocks=[block])
 
-    def _check(self, block: _TailMap, found: Linearised, record: Record) -> None:
-        """The map must turn the change in the layer's input into the change in its output."""
-        present = self.slots.present[:, self.slots.start :, None]
-        change = padded_to((found.x[:1] - found.x[1:]) * present, block.width)
-        dz = block.all_ports(change)
-        if self.slots.flagged:
-            left_over = ((found.z[:1] - found.z[1:]) - dz) * present[..., None]
-            if self.missed is not None or self.shape.moving_ports:
-                block.z_per_flag, dz = -left_over[0], dz + left_over  # the flag's own change is −1
-        mapped = block.write(dz)[0, ..., : found.out.shape[-1]]
-        self._refuse_unless_rounding(mapped - (found.out[0] - found.out[1]), found, record)
+    def _check(self, block: _TailMap, record: Record) -> None:
+        """The map must turn the change in the layer's input into the change in its output. Of an unequal pair's map
+        that is not asked, so there the same streams are taken as two plain sequences."""
+        whole = block.whole
+        if self.slots.unequal:
+            record = self.real.record(record.x, [Sequences(run.ids) for run in self.runs])
+            whole = self.real.linear(record, self.rule)
+        change = whole.read(record.x[:1] - record.x[1:])
+        mapped = whole.write(torch.stack([whole.step(change, port) for port in whole.ports]).sum(0))[0]
+        self._refuse_unless_rounding(mapped - (record.out[0] - record.out[1]), record)
 
-    def _refuse_unless_rounding(self, gap: Tensor, found: Linearised, record: Record) -> None:
-        gap = gap * self.slots.present[:, self.slots.start :, None]
-        size = found.out.norm(dim=-1).amax(0).maximum(found.x.norm(dim=-1).amax(0) * 1e-3)
-        if not bool((gap.norm(dim=-1) <= torch.finfo(gap.dtype).eps ** 0.4 * size).all()):
+    def _refuse_unless_rounding(self, gap: Tensor, record: Record) -> None:
+        gap = gap * self.order.inward(self.slots.present[None, ..., None])[0]
+        eps, out = torch.finfo(gap.dtype).eps, record.out
+        size = out.norm(dim=-1).amax(0).maximum(record.x.norm(dim=-1).amax(0) * 1e-3)
+        allowed = eps**0.4 * size
+        if len(out) > 1:  # a small change must not hide under the rounding of a large output
+            allowed = allowed.minimum(0.02 * (out[0] - out[1]).norm(dim=-1) + eps**0.55 * size)
+        if not bool((gap.norm(dim=-1) <= allowed).all()):
             name = self.shape.nodes[0] if self.shape.n_units == 1 else f"layer {self.layer}"
             raise PathalgError(f"the paths through {name} cannot be exact: {self.real.fault(record)}")
 

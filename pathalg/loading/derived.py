@@ -108,7 +108,9 @@ def _derived(module: Any, name: str, like: torch.Tensor) -> Weights:
     if not bool(theirs.isfinite().all()):
         raise PathalgError(f"{name} gives NaN or infinite logits: use an earlier or a fresh checkpoint")
     shorter = probe.own_logits(module, ids[:-3], like.device)
-    plain_up_to = _rotary_switch(module) if probe.gap_between(shorter, theirs[:-3]) <= probe.TOLERANCE else 0
+    in_batch = probe.own_logits(module, ids, like.device, rows=2)
+    gaps = probe.gap_between(shorter, theirs[:-3]), probe.gap_between(in_batch, theirs)
+    plain_up_to = _rotary_switch(module) if max(gaps) <= probe.TOLERANCE else 0  # a hook may heed the length or the row
     network: DerivedNetwork | None = None
     try:
         network = derived_network(module, like, _context(module), plain_up_to)

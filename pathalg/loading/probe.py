@@ -46,16 +46,17 @@ def probe_ids(weights: Weights) -> list[int]:
     return torch.randint(weights.network.d_vocab, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def own_logits(model: Any, ids: list[int], device: torch.device) -> Tensor:
-    """[pos, d_vocab], from the model's own forward pass, with no dropout and nothing compiled."""
-    tokens = torch.tensor([ids], device=device)
+def own_logits(model: Any, ids: list[int], device: torch.device, rows: int = 1) -> Tensor:
+    """[pos, d_vocab], from the model's own forward pass, with no dropout and nothing compiled. With several `rows`,
+    it is the last of a batch of equal ones."""
+    tokens = torch.tensor([ids] * rows, device=device)
     # Given no mask, TransformerLens takes a token with the id of its padding for padding.
     mask = {"attention_mask": torch.ones_like(tokens)} if hasattr(model, "cfg") else {}
     with _ready_to_compare(model), torch.compiler.set_stance("force_eager"), _InFloat32():
         output = model(tokens, **mask) if mask or not hasattr(model, "can_generate") else call(model, tokens)
     if not isinstance(output, Tensor):
         output = output[0] if isinstance(output, tuple) else output.logits
-    return output[0]
+    return output[-1]
 
 
 @contextmanager

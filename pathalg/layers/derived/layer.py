@@ -157,7 +157,7 @@ class DerivedMap(LinearLayer):
             tangents = tangents_of(branch.reads[port], runs, branch.state.unpack(x))
             for layout in (layout for layout in branch.ports[port].layouts if layout.value in tangents):
                 tangent = inputs[layout.value] = tangents[layout.value]
-                if record.reached is not None and port in ("k", "v"):  # so that no covector goes back in vain
+                if record.reached is not None and port in ("k", "v"):  # then weights skip the earlier positions
                     inputs[layout.value] = tangent * layout.unpack(record.reached.expand(-1, -1, layout.width))
                     inputs[layout.value].data = tangent.data
         z = branch.z.by_unit(ChainMap(tangents_of(branch.core, runs, inputs), runs[0]))

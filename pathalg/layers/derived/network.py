@@ -31,6 +31,7 @@ class Derivation:
     """A tape holds the sizes of its batch, so each size is recorded once, and kept for a while.
 
     Beyond `plain_up_to` tokens a sequence's output may depend on the length of its batch, as it does under LongRoPE.
+    If that is 0, the output may depend on the batch in any way, and each row is run alone.
     """
 
     def __init__(self, model: Any, like: Tensor, n_ctx: int, plain_up_to: int) -> None:
@@ -41,6 +42,8 @@ class Derivation:
         first = traced(model, ids, like.dtype, None, dry=False)
         assert first.head is not None and first.logits is not None
         self.peeks = first.tape.peeks
+        for peek in (peek for peek in self.peeks if peek.order > first.head.order):
+            raise Underivable(f"{peek} reads the logits in Python")
         used = set(Piece(first.tape, [first.end], ()).ops)
         for op in (op for op in used if torch.Tag.dynamic_output_shape in getattr(op.function, "tags", ())):
             if any(peek.name == op.name and peek.order == op.order for peek in self.peeks):
@@ -94,22 +97,22 @@ class Derivation:
         copies = (positions[:, :, None] == positions[:, None, :]).cumsum(-2).clamp_(min=1).to(self.like)
         return constants | {COPIES: -copies.log()[:, None]}
 
-    def embedded(self, slots: Slots) -> tuple[Tensor, Tensor]:
+    def first_stream(self, slots: Slots) -> tuple[Tensor, Tensor]:
         """The first stream, as its `tok` and `pos` parts. `pos` has all that an unequal pair's positions change."""
         order = Order(slots)
         program, runs = self.program(*slots.present.shape)[0], sequences_in(slots, order)
-        in_slots = order.outward(self._first_stream(program, [run.ids for run in runs]))
+        in_slots = order.outward(self._embedded(program, [run.ids for run in runs]))
         own, real = in_own_order(slots) if slots.unequal else [(order, run) for run in runs], in_slots
         if slots.unequal:
-            real = torch.cat([each.outward(self._first_stream(program, [run.ids])) for each, run in own])
+            real = torch.cat([each.outward(self._embedded(program, [run.ids])) for each, run in own])
         # Code that ran only at this length might not have run on a shorter sequence of the batch.
-        of_length = not bool(slots.present.all()) and not _sites(program.tape) <= _sites(self.surveyed.tape)
-        if self.peeks or of_length or slots.present.shape[1] > self.plain_up_to:
+        new_code = not bool(slots.present.all()) and not _sites(program.tape) <= _sites(self.surveyed.tape)
+        if self.peeks or new_code or slots.present.shape[1] > self.plain_up_to:
             self._verify(program, slots, [run.ids for _, run in own])
         tok = in_slots - order.outward(self._positions(program)) if self.has_positions else in_slots
         return tok, real - tok
 
-    def _first_stream(self, program: Program, ids: list[Tensor]) -> Tensor:
+    def _embedded(self, program: Program, ids: list[Tensor]) -> Tensor:
         runs = [program.tape.constants | {IDS: each} for each in ids]
         program.embedding.run(runs)
         return torch.stack([program.first.pack(run, program.width) for run in runs])
@@ -125,7 +128,7 @@ class Derivation:
     def _adds_positions(self, program: Program) -> bool:
         """Whether the first stream is a token's embedding plus a position's."""
         positions = self._positions(program)
-        tok = self._first_stream(program, [program.ids[:1, :1].expand_as(program.ids)]) - positions
+        tok = self._embedded(program, [program.ids[:1, :1].expand_as(program.ids)]) - positions
         alike = torch.allclose(tok[:, :, :1], tok, rtol=0, atol=1e-5 * float(tok.abs().max() + positions.abs().max()))
         return alike and bool((positions != positions[:, :, :1]).any())
 
@@ -217,7 +220,7 @@ def derived_network(model: Any, like: Tensor, n_ctx: int, plain_up_to: int) -> D
         n_ctx=n_ctx,
         cap=derivation.cap,
         more_channels=program.width - program.last.width,
-        embedding=derivation.embedded,
+        embedding=derivation.first_stream,
         one_length=plain_up_to == 0,
         derivation=derivation,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 import torch
 from torch import Tensor
@@ -168,22 +168,24 @@ class _Trial:
         return bool(self.layer.record(self.like.new_zeros(self.size), [self.sequences]).out.ne(0).any())
 
     def keeps_units_apart(self) -> bool:
-        """Whether a change in the last unit's inputs changes its z and no other's."""
-        branch = self.layer.branch
-        inputs = {
-            name: self._noise((2, *self.size[1:3], port.units, port.width // port.units))
-            for name, port in branch.ports.items()
-        }
-        for x in inputs.values():
-            x[1, ..., :-1, :] = x[0, ..., :-1, :]
-        changed = _differs(self.layer.combine(inputs, self.sequences).movedim(3, 1))
-        return changed == [False] * (len(changed) - 1) + [True]
+        """Whether a change in some units' inputs changes their z and no other's. The sets that are tried have each unit
+        in one that leaves out any given other."""
+        branch, units = self.layer.branch, torch.arange(self.layer.branch.z.units)
+        sizes = {name: (*self.size[:3], port.units, port.width // port.units) for name, port in branch.ports.items()}
+        for bit, side in product(range(len(units).bit_length()), (0, 1)):
+            chosen = units >> bit & 1 == side
+            inputs = {name: self._noise(size).repeat(2, 1, 1, 1, 1) for name, size in sizes.items()}
+            for x in inputs.values():
+                x[1, :, :, chosen] = self._noise(x.shape[1:])[:, :, chosen]
+            if _differs(self.layer.combine(inputs, self.sequences).movedim(3, 1)) != chosen.tolist():
+                return False
+        return True
 
     def _moves(self, function: Callable[[Tensor], Tensor]) -> bool:
+        """Whether a change at the first positions shows at any later one."""
         x = self._noise(self.size).repeat(2, 1, 1, 1)
-        x[1, :, 1] = self._noise(self.size)[0, :, 1]
-        changed = _differs(function(x).movedim(2, 1))
-        return changed[0] or any(changed[2:])
+        x[1, :, :2] = self._noise(self.size)[0, :, :2]
+        return any(_differs(function(x).movedim(2, 1))[2:])
 
     def _noise(self, size: tuple[int, ...]) -> Tensor:
         return torch.randn(size, generator=self.random, device="cpu").to(self.like)

@@ -61,6 +61,14 @@ class _Pointwise:
         change = self._at(high, means) - self._at(low, means)
         return change.div_(high.sub_(low)).nan_to_num_(0.0, 0.0, 0.0).to(a.dtype)
 
+    def from_its_first_curve(self) -> _Pointwise:
+        """Without any bias or scale that comes first, so that a biased activation is still 0 at 0."""
+        first, *others = self.ops
+        alone = not any(self.origin in op.inputs for op in others) and first.inputs.count(self.origin) == 1
+        if others and alone and first.name in ("add", "sub", "mul"):
+            return _Pointwise(first.outputs[0], tuple(others)).from_its_first_curve()
+        return self
+
     def _at(self, x: Tensor, means: _Means) -> Tensor:
         values: Any = ChainMap({self.origin: x}, means)
         for op in self.ops:
@@ -104,7 +112,7 @@ def _plan(piece: Piece) -> _Plan:
     needed = set(piece.outputs)
     for op in reversed(piece.ops):
         if not needed.isdisjoint(op.outputs):
-            chain = chains[op.outputs[0]] if op.outputs[0] in curved else None
+            chain = chains[op.outputs[0]].from_its_first_curve() if op.outputs[0] in curved else None
             plan.append((op, chain))
             needed.update([chain.origin] if chain else _linear_inputs(op))
     return plan[::-1]
@@ -118,14 +126,12 @@ def always_exact(piece: Piece) -> bool:
     """Whether a map that is exact on one pair of runs is so on all. A top-k or a maximum, say, may only seem linear."""
     known = {*_LINEAR, *PRODUCTS, *_RULES, *_AFFINE, "product", "with_copies"}
     for op, chain in _plan(piece):
-        scaled = op.name == "div" and op.inputs[1:] == ()
-        if (
-            IDS in op.inputs
-            or op.name in _COMPARISONS
-            or not (chain or op.name in known or scaled or getattr(op.function, "is_view", False))
-        ):
+        linear = (
+            op.name in known or getattr(op.function, "is_view", False) or (op.name == "div" and len(op.inputs) == 1)
+        )
+        if op.name in _COMPARISONS or not (chain or linear):
             return False
-    return True
+    return not any(IDS in op.inputs for op in piece.ops)
 
 
 def first_curved(piece: Piece) -> Op | None:

@@ -28,7 +28,7 @@ class Sum:
     result: Value
     terms: list[Value]
     layer: int
-    state: list[Value] = field(default_factory=list)  # what the stage reads, with the stream first
+    state: list[Value] = field(default_factory=list)  # the stream, and then all else that is needed here or later
 
     @property
     def after(self) -> list[Value]:
@@ -74,8 +74,10 @@ def passes_on(tape: Tape, before: list[Value], after: list[Value]) -> bool:
 
 
 def _set_aside_spreading(tape: Tape, each: Sum) -> None:
-    """With several streams, gates spread a block's output over them. The block then adds to an empty channel of its
-    own, and the spreading becomes part of the next carry."""
+    """Rewrite `streams + gates * block(x)`, as hyper-connections have it, as `streams + gates * (0 + block(x))`.
+
+    The inner sum is then the block's stage, in a channel of its own, and the outer one is part of the next carry.
+    """
     op = tape.maker[each.terms[0]]
     op = tape.maker[op.inputs[0]] if op.name == "reshape" else op
     if len(each.terms) > 1 or op.name != "mul" or len(op.inputs) != 2 or not tape.embedded.issuperset(op.inputs):
