@@ -1,19 +1,20 @@
 """The tables of cues.md: do found baselines show the heads that a reference baseline shows, and at what cost?
 
 python benchmarks/cues.py agreement MODEL ["tuned" | "held out"] [KIND]
-python benchmarks/cues.py speed
+OMP_NUM_THREADS=1 python benchmarks/cues.py speed
 """
 
 import json
 import re
 import statistics
 import sys
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import torch
-from common import PAIR, PROSE, seconds
+from common import PAIR, PROSE
 
 import pathalg as pa
 
@@ -61,17 +62,25 @@ def agreement(name, *only):
         print(f"{name}, {which}, {what}: {count}")
 
 
+def processor_seconds(work, *arguments):
+    start = time.process_time()
+    work(*arguments)
+    return time.process_time() - start
+
+
 def in_forward_passes(work, prompt, repeats):
-    """F is one transformers forward pass of the prompt. The two are timed in turns, since a machine's speed drifts.
-    Each turn has a model that has found no cues yet, so what is computed once for a model is counted."""
+    """F is one transformers forward pass of the prompt. Each turn has a model that has found no cues yet, so that what
+    is computed once for a model is counted."""
     import transformers
 
     oracle = torch.no_grad()(transformers.AutoModelForCausalLM.from_pretrained("gpt2", dtype=torch.float32))
     turns = []
     for _ in range(repeats):
         model = pa.load("gpt2")
-        ids = torch.tensor([pa.trace(model, prompt).rows[0].examples[0].prompt.ids])
-        turns.append((seconds(lambda: work(pa.trace(model, prompt)), 1), seconds(lambda: oracle(ids), 3)))  # noqa: B023
+        pa.trace(model, "A")  # which reads the weights
+        ids = torch.tensor([[model.bos(), *model.need_tokenizer().encode(prompt)]])
+        ours = processor_seconds(lambda model: work(pa.trace(model, prompt)), model)
+        turns.append((ours, min(processor_seconds(oracle, ids) for _ in range(2))))
     ours, forward = map(statistics.median, zip(*turns, strict=True))
     return f"{ids.shape[1]} tokens | {ours / forward:.1f} F | {ours:.2f} s, F = {forward:.3f} s"
 
@@ -85,8 +94,7 @@ def long_prompt():
 
 
 def speed():
-    print("cues |", in_forward_passes(pa.cues, PAIR["prompt"], 5), flush=True)
-    print("explain |", in_forward_passes(pa.explain, PAIR["prompt"], 5), flush=True)
+    print("explain |", in_forward_passes(pa.explain, PAIR["prompt"], 3), flush=True)
     print("cues |", in_forward_passes(lambda run: print(pa.cues(run).table().text()), long_prompt(), 1))
 
 
