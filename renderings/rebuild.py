@@ -80,6 +80,13 @@ GALLERY = [
     ),
     Entry("ioi-stream", "The residual stream patched by layer and token", f"patch gpt2 {IOI} --each position", False),
     Entry("ioi-faithfulness", "Faithfulness by circuit size", f"circuit gpt2 {IOI} --faithfulness", False),
+    Entry(
+        "self-repair",
+        "How GPT-2 makes up for its name movers",
+        "explain gpt2 --prompt 'When John and Mary went to the shops, John gave the bag to' --target ' Mary' "
+        "--versus ' John' --baseline-without 9.6,9.9,10.0 --view change",
+        False,
+    ),
     Entry("neurons", "Greater-than, through single neurons", f"rank gpt2 '... m10._' {YEARS} --split m10 --top 8"),
 ]
 

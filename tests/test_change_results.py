@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 from conftest import hub_model
+from dictionary_files import write_sae
 from two_models import edited, head_writer, score, steered, swapped, trace, without_heads
 
 import pathalg as pa
@@ -129,6 +130,17 @@ def test_a_split_mlp_is_swapped_whole(tuned):
     run = tuned[0]
     in_parts = run.select("dm0 ...", split="m0")
     assert pa.patch(run, in_parts).effect == near(pa.patch(run, "dm0 ...").effect)
+
+
+@pytest.mark.filterwarnings("ignore:.*reconstruction error")
+@pytest.mark.parametrize("site", ["resid_post", "mlp_out", "transcoder"])
+def test_features_divide_the_paths_from_a_change(site, tmp_path):
+    ours, theirs = hooks.double("gpt2/untied"), edited(hooks.double("gpt2/untied"))
+    model = pa.load(tiny.model("gpt2/untied"), features=write_sae(tmp_path / "f1", 1, site, 24, 4, seed=1))
+    run = trace(model, theirs)
+    assert pa.nodes(run, split="f1").total == near(score(ours) - score(theirs))
+    mixed = swapped(ours, theirs, lambda name: ".1.mlp" in name or ".1.ln_2" in name)
+    assert pa.patch(run, run.select("dm1 ...", split="f1")).patched == near(score(mixed))
 
 
 def test_a_pattern_from_a_change_expands_without_a_run():

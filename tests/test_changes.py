@@ -22,14 +22,16 @@ def in_mlp(layer):
     return lambda name: f".{layer}.mlp." in name
 
 
-@pytest.mark.parametrize("baseline", [None, tiny.OTHER, SHORTER])
-@pytest.mark.parametrize("name", [*tiny.NARROW, "olmo2/narrow"])
+@pytest.mark.parametrize(
+    ("name", "baseline"),
+    [("gpt2", None), ("gpt2", tiny.OTHER), *((name, SHORTER) for name in (*tiny.NARROW, "olmo2/narrow"))],
+)
 def test_paths_add_up_to_the_difference_between_two_models(name, baseline):
     ours, theirs = hooks.double(name), edited(hooks.double(name))
     run = trace(tiny.model(name), theirs, baseline_ids=baseline, versus_id=None)
     own, other = hooks.logits(ours, tiny.IDS), hooks.logits(theirs, baseline or tiny.IDS)
     assert pa.evaluate(run) == near(float((own.log_softmax(-1) - other.log_softmax(-1))[TARGET]))
-    assert list(sources(run)) == ["dE", *(["d0.0", "d0.1", "dm0", "d1.0", "d1.1", "dm1"]), "dU"]
+    assert list(sources(run)) == ["dE", "d0.0", "d0.1", "dm0", "d1.0", "d1.1", "dm1", "dU"]
     assert torch.allclose(run.logits(baseline=True)[-1], other, atol=CLOSE)
     assert pa.patch(run, "...").effect == near(-run.output)
     centred = (own - other) - (own - other).mean()

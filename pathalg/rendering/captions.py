@@ -63,7 +63,10 @@ def _inputs(question: Question) -> list[str]:
         copies = [question.copies(run) for run in question.alignment or ()]
         changes = dict.fromkeys(differences(question.tokens, question.baseline_tokens, copies))
         few = ", ".join(f"{quoted(b)} for {quoted(a)}" for a, b in changes)
-        lines.append(f"baseline: {unbroken_quotes(few) if 0 < len(few) <= LONGEST_PROMPT else shortened('baseline')}")
+        shown = unbroken_quotes(few) if 0 < len(few) <= LONGEST_PROMPT else shortened("baseline")
+        if question.baseline_model is not None:
+            shown = f"{shown}, in " * bool(few) + question.baseline_model.words(question.model)
+        lines.append(f"baseline: {shown}")
     return lines
 
 

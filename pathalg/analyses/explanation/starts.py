@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 LISTED, NAMED, DRAWN = 6, 4, 12  # components in a table, in a sentence, and in a plot
 LEAST = 0.05  # the share for which a component is named in a sentence, or a route beside its source
+ROUNDING = 1e-4  # of the effect
 PROMPT = "the prompt"
 RouteValue = Annotated[Record, Holds({"groups": list[str], "value": float})]
 Responder = Annotated[Record, Holds({"node": str, "value": float, "direct": float})]
@@ -64,8 +65,11 @@ def sentences(explanation: Explanation) -> list[str]:
 
 def _about_repair(explanation: Explanation, repair: Repair) -> list[str]:
     assert explanation.question.baseline_model is not None
-    several = len(explanation.question.baseline_model.without) > 1
-    lost = f"{'They' if several else 'It'} wrote {number(repair.lost)} straight to the logits, which is lost directly."
+    without = explanation.question.baseline_model.without
+    gone = joined(without) if len(without) <= NAMED else f"these {len(without)} components"
+    lost = f"What {gone} wrote straight to the logits, {number(repair.lost)}, is lost directly."
+    if any(source.kind == PROMPT for source in explanation.sources or ()):
+        lost = f"Taking out {gone} accounts for {number(repair.total)}, and {number(repair.lost)} is lost directly."
     least = LEAST * max(abs(repair.lost), abs(repair.total))
     if abs(repair.made_up) <= least:
         return [lost, "The rest of the model hardly responds."]
@@ -85,7 +89,7 @@ def _about_sources(explanation: Explanation, sources: list[Source]) -> list[str]
     def sized(value: float) -> str:
         return percent(value / explanation.total, "") if explanation.has_shares else number(value)
 
-    if len(live := [source for source in sources if source.value]) == 1:
+    if len(live := [source for source in sources if abs(source.value) > ROUNDING * abs(explanation.scale)]) == 1:
         return [f"All of that starts at {live[0].what} ({live[0].node})."]
     by_kind: dict[str, float] = defaultdict(float)
     for source in live:
