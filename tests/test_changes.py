@@ -130,6 +130,12 @@ def test_a_steering_hook_is_one_source_whichever_model_has_it(hook):
     assert pa.patch(run, "changes ...").patched == near(score(hooked))
 
 
+def test_a_hook_that_silences_a_head_is_that_heads_change():
+    plain = hooks.double("gpt2")
+    hooked = without_heads(plain, {(0, 1)})
+    assert sources(trace(hooked, tiny.model("gpt2"))) == {"d0.1": near(score(hooked) - score(plain))}
+
+
 @pytest.mark.parametrize(("kind", "source"), [("mixtral", "dm1"), ("lfm2", "ds0"), ("falcon", "d0._")])
 def test_derived_layers_have_sources_too(kind, source):
     ours = shrunken.oracle(kind)

@@ -177,7 +177,8 @@ class _Trial:
             inputs = {name: self._noise(size).repeat(2, 1, 1, 1, 1) for name, size in sizes.items()}
             for x in inputs.values():
                 x[1, :, :, chosen] = self._noise(x.shape[1:])[:, :, chosen]
-            if _differs(self.layer.combine(inputs, self.sequences).movedim(3, 1)) != chosen.tolist():
+            changed = _differs(self.layer.combine(inputs, self.sequences).movedim(3, 1))
+            if any(moved and not own for moved, own in zip(changed, chosen.tolist(), strict=True)):
                 return False
         return True
 
