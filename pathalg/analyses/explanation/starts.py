@@ -69,10 +69,11 @@ def _about_repair(explanation: Explanation, repair: Repair) -> list[str]:
     gone = joined(without) if len(without) <= NAMED else f"these {len(without)} components"
     lost = f"What {gone} wrote straight to the logits, {number(repair.lost)}, is lost directly."
     if any(source.kind == PROMPT for source in explanation.sources or ()):
-        lost = f"Taking out {gone} accounts for {number(repair.total)}, and {number(repair.lost)} is lost directly."
+        direct = f"of which {number(repair.lost)} is lost directly"
+        lost = f"On the baseline's prompt, taking out {gone} accounts for {number(repair.total)}, {direct}."
     least = LEAST * max(abs(repair.lost), abs(repair.total))
     if abs(repair.made_up) <= least:
-        return [lost, "The rest of the model hardly responds."]
+        return [lost, "The responses of later components add up to little."]
 
     def named(sign: float) -> str:
         large = [r for r in repair.responders if r["value"] * sign > 0 and abs(r["value"]) > least][:NAMED]
@@ -106,8 +107,8 @@ def _about_sources(explanation: Explanation, sources: list[Source]) -> list[str]
 def tables(explanation: Explanation, most: int = LISTED) -> list[Table]:
     """For components that are taken out, how the others respond. Otherwise, the sources."""
     repair, sources = explanation.repair, explanation.sources or []
-    found = [] if repair is None else [_repair_table(repair, most)]
-    if sources and (repair is None or any(source.kind == PROMPT for source in sources)):
+    found = [] if repair is None or not repair.responders else [_repair_table(repair, most)]
+    if sources and (not found or any(source.kind == PROMPT for source in sources)):
         found.insert(0, _source_table(explanation, sources, most))
     return found
 

@@ -168,8 +168,8 @@ class _Trial:
         return bool(self.layer.record(self.like.new_zeros(self.size), [self.sequences]).out.ne(0).any())
 
     def keeps_units_apart(self) -> bool:
-        """Whether a change in some units' inputs changes their z and no other's. The sets that are tried have each unit
-        in one that leaves out any given other."""
+        """Whether a change in some units' inputs changes no other's z. It may not change their own, under a hook that
+        silences them. The sets that are tried have each unit in one that leaves out any given other."""
         branch, units = self.layer.branch, torch.arange(self.layer.branch.z.units)
         sizes = {name: (*self.size[:3], port.units, port.width // port.units) for name, port in branch.ports.items()}
         for bit, side in product(range(len(units).bit_length()), (0, 1)):
