@@ -108,7 +108,7 @@ def test_a_mean_is_over_the_rows_of_one_length_or_else_over_positions():
 HOOKS = {
     "adding": (1, lambda x: x + DIRECTION, "dr1", "dr1"),
     "projecting out": (0, lambda x: x - (x @ DIRECTION)[..., None] * DIRECTION / 8, "dr0", "dr0"),
-    "adding a product": (0, lambda x: x + x @ DIRECTION.outer(DIRECTION.cos()) / 20, "dx0", "dr0"),
+    "adding a product": (0, lambda x: x + x @ DIRECTION.outer(DIRECTION.cos()) / 20, "dy0", "dr0"),
     "after the last layer": (2, lambda x: x + DIRECTION, "dr2", "dU"),
 }
 
