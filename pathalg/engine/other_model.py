@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from pathalg.layers.transformer import embed, forward
 from pathalg.layers.weights import BaselineModel, Weights
 from pathalg.loading.load import ModelLike, load
 from pathalg.loading.model import Model
+from pathalg.loading.source import Source
 from pathalg.model.changes import change_in, possible_changes
 from pathalg.model.examples import Row, Tokens
 from pathalg.model.graph import lower
@@ -97,15 +99,17 @@ def other_model(
 
 
 def _loaded(model: Model, other: ModelLike | None, revision: str | None) -> Model:
-    """A revision alone is one of the prompt's model."""
+    """A revision alone is one of the prompt's model. The hub is asked as it was for that model."""
     if other is None and model.revision is None:
         raise PathalgError(f"{model.name} was not read from the hub, so it has no revisions: give --baseline-model")
     if isinstance(other, Model) and revision is None:
         return other
     same_repository = other is None or other == model.name
+    sources = (each for each in (model.origin.weights, model.origin.tokenizer) if isinstance(each, Source))
+    options: dict[str, Any] = {**next((source.options for source in sources), {}), "revision": revision}
     return load(
         model.name if other is None else other,
-        revision=revision,
+        **options,
         dtype=str(model.origin.dtype),
         trust_remote_code=same_repository and model.origin.trust_remote_code,
     )

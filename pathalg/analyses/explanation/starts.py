@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 LISTED, NAMED, DRAWN = 6, 4, 12  # components in a table, in a sentence, and in a plot
 LEAST = 0.05  # the share for which a component is named in a sentence, or a route beside its source
-ROUNDING = 1e-4  # of the effect
+ROUNDING = 1e-3  # of the effect
 PROMPT = "the prompt"
 RouteValue = Annotated[Record, Holds({"groups": list[str], "value": float})]
 Responder = Annotated[Record, Holds({"node": str, "value": float, "direct": float})]
