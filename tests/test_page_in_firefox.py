@@ -60,6 +60,7 @@ def click(page, selector):
     """With the mouse, since WebDriver's own click cannot reach a table's row or a part of a picture."""
     element = find(page, selector)
     page.execute_script("arguments[0].scrollIntoView({block: 'center'})", [element])
+    page.execute_script("scrollBy(0, arguments[0].getBoundingClientRect().top - innerHeight / 4)", [element])
     page.actions.sequence("pointer", "mouse", {"pointerType": "mouse"}).click(element).perform()
 
 

@@ -76,6 +76,17 @@ function switchTheme() {
   nameOtherTheme();
 }
 
+let lastWidth = innerWidth;
+
+/** A phone's height changes as it scrolls, and the diagram there does not depend on it. */
+function onResize() {
+  if (innerWidth === lastWidth && !isBesideText()) return;
+  const focus = document.activeElement.dataset?.focus;
+  lastWidth = innerWidth;
+  drawPicture();
+  refocus(focus);
+}
+
 function setUp() {
   const close = element("button", { click: () => byId("glossary").close() }, "Close");
   show(byId("glossary"), element("div", { class: "trail" }, heading("Glossary"), close), glossaryList());
@@ -103,7 +114,7 @@ function setUp() {
   });
   systemIsDark.addEventListener("change", nameOtherTheme);
   addEventListener("keydown", onKey);
-  addEventListener("resize", drawPicture);
+  addEventListener("resize", onResize);
   addEventListener("popstate", () => (readAddress(), render()));
   addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((part) => (part.open = true)));
 }
