@@ -92,7 +92,7 @@ TASKS = [
 def checked_run(model, task):
     draw = random.Random(0)
     prompt, baseline, target, versus = map(list, zip(*(task.pair(draw) for _ in range(PAIRS)), strict=True))
-    return pa.trace(model, prompt, target, versus, baseline, measure="logit", bos=True)
+    return pa.trace(model, prompt, target, versus, baseline, bos=True)
 
 
 def figures(explanation, published):
