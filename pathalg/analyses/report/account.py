@@ -154,8 +154,8 @@ class Account:
     def _named(self, records: Sequence[Record]) -> list[Record]:
         """Those whose `node` anything passes, each of which can then be opened."""
         passed = [(record, found[0]) for record in records if (found := self.inside.through(record["node"], 1))]
-        for _, found in passed:
-            self._note(node_of(found.item), None)
+        for _, largest in passed:
+            self._note(node_of(largest.item), None)
         return [{key: record.get(key) for key in ("node", "value", "direct", "patched")} for record, _ in passed]
 
     def _group(self, group: Group) -> Record:

@@ -199,7 +199,7 @@ function insideTable({ title, column, rows, command }) {
   return [
     subheading(title),
     table(column === "through" ? "ports" : "parts", columns, rows, options),
-    sameBy(command, rows.length < 12 ? "this table" : undefined),
+    sameBy(command, rows.length < 12 ? "the table above" : undefined),
   ];
 }
 

@@ -118,7 +118,7 @@ function explanationLists() {
     note("A route is all the paths that cross each of its groups, and no other. Routes add up to the effect."),
     routeTable(),
     explanation.outside.map((line) => note(line)),
-    sameBy(explanation.command, "these tables"),
+    sameBy(explanation.command, "the tables above"),
   ];
 }
 
@@ -153,8 +153,8 @@ function changeTables() {
 }
 
 /** The command that gives what is just above it. */
-const sameBy = (command, what = "this table. With a larger top, it lists more") => [
-  note(`This gives ${what}.`),
+const sameBy = (command, what = "the table above. With a larger top, it lists more") => [
+  note(`This command gives ${what}.`),
   copyable(command, "command"),
 ];
 
