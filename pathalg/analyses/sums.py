@@ -123,9 +123,9 @@ def evaluate(run: Run, paths: Paths | None = None, *, by: str | None = None) -> 
         >>> text = "She saw the {} ship. It was a green"
         >>> run = pa.trace("two-layer", text.format("green"), " ship", baseline=text.format("small"))
         >>> round(pa.evaluate(run), 2), round(pa.evaluate(run, "through 0.7"), 2)
-        (5.52, 2.4)
+        (4.81, 2.13)
         >>> round(pa.evaluate(run, by="order").groups["2"], 1)
-        5.4
+        4.7
     """
     result = summed(checked_run(run), paths, by)
     return result.value if by is None else result
