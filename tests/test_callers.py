@@ -26,6 +26,8 @@ def calls(folder):
         "evaluate": partial(pa.evaluate, run, by="last"),
         "explain": partial(pa.explain, run, groups=2, top=2),
         "cues": partial(pa.cues, pa.trace(lens, "A B C A", generate=2)),
+        "with_cues": partial(pa.with_cues, pa.trace(lens, "A B C A")),
+        "verify": partial(pa.verify, run, "1.0", random=1),
         "rank": partial(pa.rank, run, top=3),
         "compare": partial(pa.compare, run, run, top=3),
         "report": partial(pa.report, run, folder / "a.html", top=2),
