@@ -30,7 +30,10 @@ class _InFloat32(TorchFunctionMode):
     """Runs a 16-bit model in float32 without changing or copying it, by widening each operator's arguments."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") != "__get__":  # reading a tensor's shape or device needs no copy of it
+        if getattr(func, "__name__", "") not in (
+            "__get__",
+            "__getitem__",
+        ):  # its shape, or one expert's part, needs no copy
             args, kwargs = tree_map(_widened, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
