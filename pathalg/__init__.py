@@ -12,7 +12,7 @@ model never waits for torch.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from pathalg.analyses.attention import attention as attention

@@ -22,6 +22,7 @@ from pathalg.model.graph import ANY_QUESTION, lower
 from pathalg.model.rules import CONTRAST, FROZEN, rule_named
 from pathalg.paths.selection import select
 from pathalg.questions.tables.cells import parse_ids
+from pathalg.questions.tables.sources import unescaped
 from pathalg.rendering.views import chosen_view
 
 if TYPE_CHECKING:
@@ -252,7 +253,8 @@ class QuestionOptions(PromptOptions):
         return options
 
     def columns(self) -> dict[str, str]:
-        return _named(self.column, "--column", "SOURCE", "target=answer")
+        named = _named(self.column, "--column", "SOURCE", "target=answer")
+        return {name: unescaped(source) for name, source in named.items()}
 
 
 def _named(texts: list[str] | None, flag: str, what: str, example: str) -> dict[str, str]:

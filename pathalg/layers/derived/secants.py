@@ -124,7 +124,7 @@ def _linear_inputs(op: Op) -> Sequence[Value]:
 
 def always_exact(piece: Piece) -> bool:
     """Whether a map that is exact on one pair of runs is so on all. A top-k or a maximum, say, may only seem linear."""
-    known = {*_LINEAR, *PRODUCTS, *_RULES, *_AFFINE, "product", "with_copies"}
+    known = {*_LINEAR, *PRODUCTS, *_RULES, *_AFFINE, "product", "mixture", "with_copies"}
     for op, chain in _plan(piece):
         linear = (
             op.name in known or getattr(op.function, "is_view", False) or (op.name == "div" and len(op.inputs) == 1)
