@@ -275,6 +275,8 @@ def status_line(ranking: Ranking) -> str:
         return "The search stopped early: larger paths may be missing."
     if ranking.places is not None:
         return "This is a slice of a ranking, and may leave out larger paths."
+    if ranking.bound is None and BY_BEAM in ranking.question.notes:
+        return "Values are exact, but a larger path may have been missed."
     if ranking.bound is None:
         return "Values are exact. It is likely that no larger path was missed; --prove makes sure."
     return f"Proven: no unlisted path is larger than {number(ranking.bound, '')}."
