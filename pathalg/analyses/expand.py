@@ -57,7 +57,7 @@ def expand(
 
     if rule is not None:
         return under(rule_named(rule))
-    if changes:
+    if changes or any(name.port not in (None, "", "v") for name in names):  # only `contrast` has these
         return under(CONTRAST)
     frozen = under(FROZEN)
     if frozen or not isinstance(paths, str):

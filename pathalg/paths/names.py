@@ -51,6 +51,8 @@ def _check_parts(name: Name, graph: Graph, layers: list[LayerShape]) -> None:
         raise error(f"{model} does not say how many {part.plural} it has: name a model such as gpt2")
     has_rest = any(layer.has_rest or (layer.biased and not layer.ports_under(graph.rule)) for layer in fitting)
     if name.units == (REST, REST) and not has_rest:
+        if part.mark:
+            raise error(f"{first.nodes[0]} has no {part.rest} {part.noun}: name one by its number")
         raise error(f"under the {graph.rule} rule the {part.plural} leave nothing over here: name one by its number")
     if size <= name.units[1] < LAST_UNIT:
         raise error(f"no {part.noun} {name.bare}: {model}'s {first.kind.plural} have {part.plural} 0 to {size - 1}")
@@ -109,7 +111,7 @@ def _check_port(name: Name, graph: Graph) -> None:
     if f":{name.port}" in ports:
         raise name.excerpt.error(
             f"under the {graph.rule} rule heads are entered by v only, and nothing else has ports: give a baseline, "
-            "or ask for the contrast rule"
+            "or ask for --rule contrast"
         )
     if not ports:
         raise excerpt.error(f"{name.bare} has no ports: write it alone")

@@ -46,8 +46,8 @@ def backed_up(groups: Sequence[Group], total: float) -> list[Group]:
 
 
 def _one_sided(large: float, small: float, group: Group, total: float) -> bool:
-    """Both figures are of a group that adds to the effect. The small one may even be negative."""
-    return group.value / total >= ONE_SIDED and large / total >= max(ONE_SIDED, FOLD * small / total)
+    """Both figures are of a group that adds to the effect."""
+    return group.value / total >= ONE_SIDED and large / total >= max(ONE_SIDED, FOLD * abs(small / total))
 
 
 def opposing(routes: Sequence[float], total: float) -> float:

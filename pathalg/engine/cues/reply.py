@@ -17,7 +17,8 @@ from pathalg.questions.cues import ReplyToken
 from pathalg.questions.spelling import Spelling
 
 TOKENS_BLANKED, FEWEST_BLANKINGS = 2048, 8  # for the prompt's words, and half as many again for the reply's own
-COPY_WEIGHT, LEAST_WEIGHT = 0.2, 0.02  # a copy of the prompt tells less than what the model had to know
+SHORT_WORD = 3  # letters. Most words so short, such as "is" and "the", follow from the grammar
+COPY_WEIGHT, LEAST_WEIGHT = 0.2, 0.02  # a copy of the prompt or a short word tells less than what the model knew
 
 
 class Reliance:
@@ -68,7 +69,7 @@ class Reliance:
         said: list[str] = []
         for word in self.in_order[len(given) :]:
             if _has_letters(word) and word.key not in said and not (said and (said[-1], word.key) in pairs):
-                weights[word.positions[0]] = COPY_WEIGHT if word.key in given else 1.0
+                weights[word.positions[0]] = COPY_WEIGHT if word.key in given or _is_short(word) else 1.0
             said.append(word.key)
         return weights
 
@@ -91,3 +92,8 @@ class Reliance:
 
 def _has_letters(word: Word) -> bool:
     return any(map(str.isalnum, word.text))
+
+
+def _is_short(word: Word) -> bool:
+    text = word.text.strip()
+    return len(text) <= SHORT_WORD and text.isascii() and text.islower()
