@@ -117,5 +117,5 @@ def test_every_command_answers_the_same_question(cli):
     totals.append(json.loads(cli("explain", *question, "--json")[1])["total"])
     assert cli("report", *question, "--top", "1")[0] == 0
     page = json.loads(re.search(r'id="data">(.*?)</script>', Path("report.html").read_text(), re.S)[1])
-    totals.append(page["explanation"]["total"])
+    totals.append(page["accounts"][0]["explanation"]["total"])
     assert totals == pytest.approx([2.1802] * 4, abs=1e-3)

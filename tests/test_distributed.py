@@ -95,8 +95,8 @@ def test_when_a_rank_dies_there_is_a_message_and_no_result(tmp_path):
 def test_every_rank_refuses_a_row_that_only_one_of_them_holds(monkeypatch):
     """A rank that went on alone would wait for the other at its next gather."""
     whole = pa.trace(tiny.model("gpt2"), [tiny.IDS[:2], tiny.IDS], 3, 4).executor
-    monkeypatch.setattr("pathalg.memory.physical_memory", lambda: whole.largest_row(0) - 1)
-    for rank in range(2):
-        executor = Executor(whole.weights, whole.graph, whole.rows, whole.measure, 1, Ranks(rank, 2))
+    executors = [Executor(whole.weights, whole.graph, whole.rows, whole.measure, 1, Ranks(r, 2)) for r in range(2)]
+    monkeypatch.setattr("pathalg.memory.physical_memory", lambda: executors[1].largest_row(0) - 1)
+    for executor in executors:
         with pytest.raises(pa.PathalgError, match="for one row"):
             executor.shares()
