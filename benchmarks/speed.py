@@ -215,7 +215,7 @@ ROWS = {
     "chat20": lambda: against_forward(pa.rank, SMOL, CHAT, repeats=3),
     "chat-page": lambda: against_forward(page, SMOL, CHAT, repeats=2),
     "chat-spread": lambda: against_forward(pa.rank, SMOL, CAPITAL | {"baseline_embedding": "mean"}, repeats=1),
-    "explain-experts": lambda: against_forward(explained_afresh, GRANITE, PRONOUN, repeats=3),
+    "explain-experts": lambda: against_forward(pa.explain, GRANITE, PRONOUN | {"bos": False}, repeats=3),
     "explain100": lambda: against_forward(pa.explain, question=ioi(100), repeats=1),
     "page": lambda: against_forward(page, repeats=5),
     "neuron-sums": lambda: against_forward(lambda run: pa.nodes(run, split="mlp")),
