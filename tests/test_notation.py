@@ -96,7 +96,6 @@ def test_an_error_points_at_its_place():
 @pytest.mark.parametrize(
     ("pattern", "says"),
     [
-        ("1.1:q", "contrast"),
         ("m0", "no MLPs"),
         ("0.0 -> 1.1", "arrows"),
         ("0.0, 1.1", "without spaces"),
@@ -112,6 +111,12 @@ def test_an_error_points_at_its_place():
 def test_a_slip_is_an_error(pattern, says):
     with pytest.raises(pa.PathalgError, match=says):
         pa.expand("2x2", pattern)
+
+
+def test_a_port_that_only_contrast_has_chooses_that_rule_unless_another_is_given():
+    assert list(pa.expand("2x2", "tok 0.0:v 1.1:k")) == ["tok 0.0:v 1.1:k"]
+    with pytest.raises(pa.PathalgError, match="contrast"):
+        pa.expand("2x2", "1.1:q", rule="frozen")
 
 
 @settings(max_examples=400)

@@ -207,8 +207,21 @@ def _descend(
     order, since a path that skips the stage stays in its state.
     """
 
+    # Only a name with a position can make a step's symbol differ between the classes of positions.
+    layers = {node_of(item).layer for item in (*stage.sources, *stage.steps)}
+    names = automaton.names() if automaton.goes_by_names and len(classes) > 1 else ()
+    placed = [name for name in names if name.positions is not None and any(map(name.reaches, layers))]
+
     def symbols(items: Sequence[Item]) -> list[Hashable]:
-        return [automaton.symbol(item, where) for item in items for where in classes]
+        found: list[Hashable] = []
+        for item in items:
+            alike = automaton.goes_by_names and not any(name.matches(item, True) for name in placed)
+            found += (
+                [automaton.symbol(item, classes[0])] * len(classes)
+                if alike
+                else [automaton.symbol(item, where) for where in classes]
+            )
+        return found
 
     sources = symbols(stage.sources)
     alphabet: dict[Hashable, int] = {}

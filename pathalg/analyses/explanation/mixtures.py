@@ -20,7 +20,10 @@ MOST_MIXTURES, MOST_EXPERTS = 5, 5  # that are split, and that are listed
 def routing_of(run: Run) -> float | None:
     """The sum of the paths that enter any router, or None if there is none."""
     routers = [f"{layer.nodes[0]}:{ROUTER}" for layer in run.graph.shape.layers if ROUTER in layer.ports]
-    return float(run.values(run.select(f"through {','.join(routers)}")).mean()) if routers else None
+    if not routers:
+        return None
+    others = run.select(f"avoiding {','.join(routers)}")  # whose sum takes half the work
+    return float((run.totals() - run.values(others)).mean())
 
 
 def largest_experts(run: Run, survey: Survey, scale: float) -> list[Record]:

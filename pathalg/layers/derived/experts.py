@@ -71,9 +71,11 @@ class Mixture(Opaque):
     def run(self, arguments: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         x = torch.cat([each[0].reshape(-1, each[0].shape[-1]) for each in arguments])
         gates = torch.cat([self.experts.dense(*each[1:3]) for each in arguments])
+        firsts, like = _distinct(torch.cat([x, gates], 1))
+        x, gates = x[firsts], gates[firsts]
         experts, tokens = gates.T.nonzero().T
         out = self._gathered(self.experts.on_pairs(x[tokens], gates[tokens, experts], experts), tokens, experts, len(x))
-        return list(out.view(len(arguments), *self.result_shape(*arguments[0])))
+        return list(out.view(len(x), -1)[like].view(len(arguments), *self.result_shape(*arguments[0])))
 
     def result_shape(self, *arguments: Tensor) -> tuple[int, ...]:
         return (*arguments[0].shape[:-1], *[len(self.experts)] * self.by_expert, self.experts.down.shape[1])
@@ -122,6 +124,20 @@ class Mixture(Opaque):
     def _gathered(self, written: Tensor, tokens: Tensor, experts: Tensor, n_tokens: int) -> Tensor:
         places, size = (tokens * len(self.experts) + experts, len(self.experts)) if self.by_expert else (tokens, 1)
         return written.new_zeros(n_tokens * size, written.shape[-1]).index_add(0, places, written)
+
+
+def _distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """One of each set of equal rows, and for each row which of those it is. Patched runs agree at most positions.
+
+    A row is only compared with the first that has its sum. Under autograd, all rows are kept apart.
+    """
+    own = torch.arange(len(rows), device=rows.device)
+    if rows.requires_grad:
+        return own, own
+    sums, group = rows.sum(1).unique(return_inverse=True)
+    first = own.new_zeros(len(sums)).scatter_reduce_(0, group, own, "amin", include_self=False)[group]
+    firsts, like = torch.where((rows == rows[first]).all(1), first, own).unique(return_inverse=True)
+    return firsts, like
 
 
 @contextmanager
