@@ -96,7 +96,7 @@ class Graph:
 
     @cached_property
     def many_sources(self) -> bool:
-        """If `tok` is not the only source, a path's term is a vector, and no longer an operator on the tokens."""
+        """If `tok` is not the only source, a path's term is a vector, and not an operator on the tokens."""
         return sum(len(stage.sources) for stage in self.stages) > 1
 
     def ports(self, node: Node) -> tuple[str, ...]:

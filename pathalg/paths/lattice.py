@@ -208,7 +208,7 @@ def _descend(
     """
 
     # Only a name with a position can make a step's symbol differ between the classes of positions.
-    layers = {node_of(item).layer for item in (*stage.sources, *stage.steps)}
+    layers = {node.layer for node in (*stage.sources, *(step.node for step in stage.steps))}
     names = automaton.names() if automaton.goes_by_names and len(classes) > 1 else ()
     placed = [name for name in names if name.positions is not None and any(map(name.reaches, layers))]
 

@@ -1,4 +1,4 @@
-"""The search that a ranking uses: one that turns to a beam when its bounds no longer tell suffixes apart.
+"""The search that a ranking uses: one that turns to a beam when its bounds cannot tell suffixes apart.
 
 In a deep model each of thirty MLPs may be taken or skipped, and an effect can be spread over millions of such chains.
 A suffix's bound, the root of the sum of squares of all its paths, is then a hundred times its largest path, and the

@@ -71,7 +71,8 @@ def unfuse(tape: Tape) -> None:
         if source is not None and source.name == "reshape":
             source = tape.maker.get(source.inputs[0])
         if source is not None and source.name == "add" and source.inputs[-1] in tape.constants and not source.kwargs:
-            source, bias = tape.maker.get(source.inputs[0]), tape.constants[source.inputs[-1]]
+            bias = tape.constants[source.inputs[-1]]
+            source = tape.maker.get(source.inputs[0])
         if source is None or dimension % len(shape) + 1 < len(shape):
             continue
         if not isinstance(product := source.function, Product):
