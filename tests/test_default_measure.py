@@ -115,7 +115,7 @@ def test_every_command_answers_the_same_question(cli):
     run = pa.trace(hub_model("gpt2"), prompt, " Paris", baseline=baseline)
     totals = [pa.explain(run).total, json.loads(cli("sum", *question, "--json")[1])["value"]]
     totals.append(json.loads(cli("explain", *question, "--json")[1])["total"])
-    assert cli("report", *question, "--top", "1")[0] == 0
+    assert cli("report", *question)[0] == 0
     page = json.loads(re.search(r'id="data">(.*?)</script>', Path("report.html").read_text(), re.S)[1])
-    totals.append(page["accounts"][0]["explanation"]["total"])
+    totals.append(page["accounts"][0]["effect"])
     assert totals == pytest.approx([2.1802] * 4, abs=1e-3)
