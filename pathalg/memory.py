@@ -37,3 +37,8 @@ def device_memory(device: "torch.device", free: bool = False) -> int:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e9:.2g} GB"
+
+
+def fits(size: int, device: "torch.device") -> bool:
+    """Whether weights of so many bytes can be held on a device, with room left to work."""
+    return size < 0.6 * device_memory(device, free=True)

@@ -11,7 +11,7 @@ from pathalg.analyses.explanation.account import explain
 from pathalg.analyses.explanation.matching import GroupComparison, side_by_side
 from pathalg.analyses.explanation.result import Explanation
 from pathalg.analyses.ranking import rank
-from pathalg.analyses.result import Result
+from pathalg.analyses.result import PairResult
 from pathalg.engine.batch import Batch
 from pathalg.engine.follow import path_values
 from pathalg.engine.run import Run, checked_run
@@ -22,7 +22,6 @@ from pathalg.model.nodes import Path
 from pathalg.paths.notation import EVERYTHING
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import Paths
-from pathalg.questions.question import Question
 from pathalg.records import Holds
 from pathalg.rendering import charts
 from pathalg.rendering.table import Table
@@ -40,7 +39,7 @@ ComparedPath = Annotated[
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Comparison(Result):
+class Comparison(PairResult):
     """The largest paths of two runs, each valued exactly in both.
 
     Attributes:
@@ -64,19 +63,9 @@ class Comparison(Result):
     kind: ClassVar = "comparison"
     derived: ClassVar = ("model", "revision", "shared")
 
-    first: Question
-    second: Question
     paths: list[ComparedPath]
     totals: tuple[float, float]
     pattern: str
-
-    @property
-    def model(self) -> str:
-        return self.first.model
-
-    @property
-    def revision(self) -> str | None:
-        return self.first.revision
 
     @property
     def shared(self) -> int:

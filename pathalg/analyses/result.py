@@ -158,3 +158,19 @@ def as_csv(records: list[Record]) -> str:
     writer.writerows([list(records[0])] if records else [])
     writer.writerows(map(cell, record.values()) for record in records)
     return page.getvalue()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PairResult(Result):
+    """Of two runs side by side. It is saved under the first one's model."""
+
+    first: Question
+    second: Question
+
+    @property
+    def model(self) -> str:
+        return self.first.model
+
+    @property
+    def revision(self) -> str | None:
+        return self.first.revision

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from pathalg.layers.members import Listed, Members
 from pathalg.layers.patterns import ALL, Scores
+from pathalg.layers.products import nonzero_rows
 from pathalg.layers.slots import Slots
 from pathalg.model.graph import Split
 from pathalg.model.nodes import Node
@@ -310,7 +311,7 @@ def where_nonzero(g: Tensor, width: int, function: Callable[[Tensor, Tensor], Te
     `function` gets those vectors, and their indices into the flattened [batch, pos].
     """
     flat = g.flatten(0, 2)
-    used = (flat.amax(-1).bool() | flat.amin(-1).bool()).nonzero()[:, 0]  # several times faster than `any`
+    used = nonzero_rows(flat)
     places = used % (g.shape[1] * g.shape[2])
     if len(used) == len(flat) <= VECTORS_AT_ONCE:
         return function(flat, places).reshape(*g.shape[:3], width)

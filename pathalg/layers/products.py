@@ -57,6 +57,11 @@ def _onednn() -> Any:
     return product if right else None
 
 
+def nonzero_rows(x: Tensor) -> Tensor:
+    """The indices of the rows of a matrix that hold anything. This is several times faster than `any`."""
+    return (x.amax(-1).bool() | x.amin(-1).bool()).nonzero()[:, 0]
+
+
 def rows_of(weight: Tensor, index: Tensor, like: Tensor) -> Tensor:
     """Some rows of a weight, in the type and on the device of the arithmetic. No others are touched."""
     return weight[index.to(weight.device)].to(like)

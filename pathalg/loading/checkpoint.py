@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from pathalg import memory
 from pathalg.arguments import choose
 from pathalg.errors import PathalgError, brief
 from pathalg.files import read_object, reason, shown
@@ -20,7 +21,6 @@ from pathalg.layers.network import Network, RotarySettings
 from pathalg.layers.weights import Weights
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.source import Source
-from pathalg.memory import device_memory
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 _FLOATS = (*DTYPES.values(), torch.float16)
@@ -139,7 +139,7 @@ def assemble(
     check_tensors(plan, stored, name)
     stored = _unprefixed(plan, stored)
     numbers = sum(entry.tensor.numel() for entry in stored.values())
-    fits = dtype is not None and numbers * dtype.itemsize < 0.6 * device_memory(device, free=True)
+    fits = dtype is not None and memory.fits(numbers * dtype.itemsize, device)
     arithmetic = torch.promote_types(dtype or torch.float32, torch.float32)
     whole: dict[str, Tensor] = {}
     uses = Counter(_present(param, stored).name for param in _params(plan.network))

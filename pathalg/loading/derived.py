@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pathalg import memory
 from pathalg.errors import NoFamily, PathalgError
 from pathalg.files import reason
 from pathalg.isolation import plain_torch
@@ -22,7 +23,6 @@ from pathalg.loading.adapters import unwrapped
 from pathalg.loading.checkpoint import parse_device, parse_dtype
 from pathalg.loading.origin import Origin
 from pathalg.loading.tampering import hooks
-from pathalg.memory import device_memory
 from pathalg.model.examples import Tokens
 from pathalg.model.rules import CONTRAST
 from pathalg.text import visible
@@ -76,7 +76,7 @@ def own_copy(model: Any, name: str) -> Any:
     if len(list(hooks(plain))) != len(list(hooks(model))):
         plain = model
     size = sum(weight.nbytes for weight in plain.parameters())
-    shared = {} if size < 0.6 * device_memory(model.device, free=True) else {id(w): w for w in plain.parameters()}
+    shared = {} if memory.fits(size, model.device) else {id(w): w for w in plain.parameters()}
     try:
         twin = copy.deepcopy(plain, shared).eval()
     except Exception as error:  # a hook may hold anything

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from pathalg import memory
 from pathalg.errors import PathalgError, brief
 from pathalg.files import reason
 from pathalg.isolation import plain_torch
 from pathalg.loading.probe import check_causal
 from pathalg.loading.source import Source
-from pathalg.memory import device_memory
 from pathalg.text import visible
 
 
@@ -75,7 +75,7 @@ def _from_pretrained(source: Source, dtype: torch.dtype, trust_remote_code: bool
         with torch.device("meta"):
             count = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code).num_parameters()
         _check_size(count, source)
-        fits = count * dtype.itemsize < 0.6 * device_memory(torch.device("cpu"), free=True)
+        fits = memory.fits(count * dtype.itemsize, torch.device("cpu"))
         stored_as = dtype if fits else "auto"  # as the files have them, and converted as they are used
         with _without_progress_bars() if not sys.stderr.isatty() else nullcontext():
             return auto.from_pretrained(

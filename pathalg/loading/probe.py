@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from pathalg.errors import PathalgError
 from pathalg.files import reason
+from pathalg.layers.derived.recorder import NARROW
 from pathalg.layers.derived.tracing import call
 from pathalg.layers.network import Attention
 from pathalg.layers.transformer import final_stream, logits
@@ -23,7 +24,6 @@ from pathalg.text import visible
 
 PROBE_TOKENS = 32
 TOLERANCE = 2e-3  # of the logits' standard deviation at a position, for every logit
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 class _InFloat32(TorchFunctionMode):
@@ -39,9 +39,9 @@ class _InFloat32(TorchFunctionMode):
 
 
 def _widened(value: object) -> object:
-    if isinstance(value, Tensor) and value.dtype in _NARROW:
+    if isinstance(value, Tensor) and value.dtype in NARROW:
         return value.float()
-    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in NARROW else value
 
 
 def probe_ids(weights: Weights) -> list[int]:
@@ -124,7 +124,7 @@ def check_causal(model: Any, name: str) -> None:
 def rounded_constants(model: torch.nn.Module) -> dict[str, torch.dtype]:
     """The constants that a model keeps in 16 bits, as it does after `.to(torch.bfloat16)`, and the type of each."""
     names = ("inv_freq", "embed_scale", "embed_positions", "rotary_sin")
-    narrow = [(key, buffer.dtype) for key, buffer in model.named_buffers() if buffer.dtype in _NARROW]
+    narrow = [(key, buffer.dtype) for key, buffer in model.named_buffers() if buffer.dtype in NARROW]
     return {name: dtype for name in names for key, dtype in narrow if key.endswith(name)}
 
 

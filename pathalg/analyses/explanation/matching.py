@@ -12,7 +12,7 @@ from pathalg.analyses.explanation.printing import COLUMNS, few
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.analyses.explanation.verdict import NEAR_ZERO
 from pathalg.analyses.explanation.wording import percent
-from pathalg.analyses.result import Result
+from pathalg.analyses.result import PairResult
 from pathalg.errors import PathalgError
 from pathalg.questions.question import Question
 from pathalg.records import Holds
@@ -41,7 +41,7 @@ class _Job(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class GroupComparison(Result):
+class GroupComparison(PairResult):
     """The groups of two explanations, matched by what they are, their place, their port and their sign.
 
     Attributes:
@@ -66,19 +66,9 @@ class GroupComparison(Result):
     kind: ClassVar = "matching"
     derived: ClassVar = ("model", "revision", "shared")
 
-    first: Question
-    second: Question
     groups: list[Match]
     totals: tuple[float, float]
     verdicts: tuple[str, str]
-
-    @property
-    def model(self) -> str:
-        return self.first.model
-
-    @property
-    def revision(self) -> str | None:
-        return self.first.revision
 
     @property
     def shared(self) -> int:

@@ -15,7 +15,7 @@ from pathalg.layers.derived.layer import DerivedLayer
 from pathalg.layers.derived.layouts import Surveyor
 from pathalg.layers.derived.outputs import unembedding
 from pathalg.layers.derived.program import Program
-from pathalg.layers.derived.tape import COPIES, IDS, Piece, Tape, Underivable, Values
+from pathalg.layers.derived.tape import COPIES, IDS, Op, Piece, Tape, Underivable, Value, Values
 from pathalg.layers.derived.tracing import Traced, traced
 from pathalg.layers.network import Memory, Network, Sublayer
 from pathalg.layers.sequences import InSlots, Order, Sequences, in_own_order, sequences_in
@@ -42,12 +42,7 @@ class Derivation:
         first = traced(model, ids, like.dtype, None, dry=False)
         assert first.head is not None and first.logits is not None
         self.peeks = first.tape.peeks
-        for peek in (peek for peek in self.peeks if peek.order > first.head.order):
-            raise Underivable(f"{peek} reads the logits in Python")
-        used = set(Piece(first.tape, [first.end], ()).ops)
-        for op in (op for op in used if torch.Tag.dynamic_output_shape in getattr(op.function, "tags", ())):
-            if any(peek.name == op.name and peek.order == op.order for peek in self.peeks):
-                raise Underivable(f"{op} makes a tensor whose shape depends on the input")
+        _refuse_unrepeatable(first.tape, first.end, first.head)
         self.head = first.head.function.weight  # type: ignore[union-attr]
         self.unembed, self.scale, self.cap = unembedding(first.tape, first.head, first.logits)
         self.surveyed = Program(Surveyor(first.tape, *ids.shape), first.end, self.scale, ids, like)
@@ -151,6 +146,17 @@ class Derivation:
                             f"this model cannot be followed here, since {cause}: "
                             "give a prompt and a baseline of one length, and an answer of one token"
                         )
+
+
+def _refuse_unrepeatable(tape: Tape, end: Value, head: Op) -> None:
+    """Where Python reads a value, each sequence can be verified up to the unembedding. These two cases cannot."""
+    for peek in tape.peeks:
+        if peek.order > head.order:
+            raise Underivable(f"{peek} reads the logits in Python")
+    peeked = {(peek.name, peek.order) for peek in tape.peeks}
+    for op in Piece(tape, [end], ()).ops:
+        if (op.name, op.order) in peeked and torch.Tag.dynamic_output_shape in getattr(op.function, "tags", ()):
+            raise Underivable(f"{op} makes a tensor whose shape depends on the input")
 
 
 def _names(tape: Tape) -> list[str]:

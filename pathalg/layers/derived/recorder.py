@@ -22,7 +22,7 @@ from pathalg.layers.products import token_rows
 
 aten = torch.ops.aten
 _RECORDING: ContextVar[Recorder] = ContextVar("recording")
-_NARROW = (torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
 _OF_SHAPE_ALONE = {f"{made}_like" for made in ("zeros", "ones", "full", "empty")}
 _OF_SHAPE_ALONE |= {f"new_{made}" for made in ("zeros", "ones", "full", "empty")}
 _IDLE_IF_SAME_SHAPE = {"view", "_unsafe_view", "expand", "alias", "detach", "slice", "clone", "lift_fresh"}
@@ -124,17 +124,17 @@ class Recorder(TorchDispatchMode):
         flat = [item for arg in (*args, *kwargs.values()) for item in (arg if isinstance(arg, list | tuple) else [arg])]
         live = name not in _OF_SHAPE_ALONE and any(map(self.is_live, flat))
         wanted = kwargs.get("dtype")
-        if wanted in _NARROW or (live and wanted is not None and wanted.is_floating_point):
+        if wanted in NARROW or (live and wanted is not None and wanted.is_floating_point):
             kwargs = kwargs | {"dtype": self.dtype}
         if func._schema.is_mutable:  # noqa: SLF001
             return self._in_place(func, name, args, kwargs, live)
         if func.is_view:
             return self._view(func, name, args, kwargs)
         if not live:
-            return func(*_converted(args, _NARROW, self.dtype), **kwargs)
+            return func(*_converted(args, NARROW, self.dtype), **kwargs)
         if (result := self._rewritten(name, args, kwargs)) is not None:
             return result
-        args = _converted(args, (*_NARROW, torch.float32, torch.float64), self.dtype)
+        args = _converted(args, (*NARROW, torch.float32, torch.float64), self.dtype)
         result = func(*args, **kwargs)
         results = [result] if isinstance(result, Tensor) else result
         if not isinstance(results, list | tuple) or _shape_depends_on_values(func, name, args, self.is_live):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pathalg.layers.derived.tape import Op, Opaque, Tape, Values
-from pathalg.layers.products import times
+from pathalg.layers.products import nonzero_rows, times
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Product(Opaque):
 
     def of_nonzero(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
-        used = (flat.amax(-1).bool() | flat.amin(-1).bool()).nonzero()[:, 0]
+        used = nonzero_rows(flat)
         if len(used) == len(flat):
             return self.of(x)
         result = flat.new_zeros(len(flat), self.weight.shape[-2])
