@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from pathalg.analyses.explanation.changes import is_repaired, repair_of, sources_of
-from pathalg.analyses.explanation.choice import tested_groups, with_patches
+from pathalg.analyses.explanation.choice import Choice, Patcher, in_embedding, tested_groups
 from pathalg.analyses.explanation.groups import (
     LEAST_SHARE,
     MAX_GROUPS,
     NodeGroup,
     by_what_they_write,
-    candidate_groups,
     given_groups,
     given_words,
     large_nodes,
@@ -121,17 +120,18 @@ def explain(
             effect = replace(effect, near_zero=True, scale=repair.lost)
         large, writes = (large_nodes(sums, LEAST_SHARE * abs(effect.scale)) for sums in (survey.nodes, survey.writes))
         if words:
-            chosen, idle = with_patches(run, given_groups(words, survey.nodes, resolution)), list[NodeGroup]()
+            choice = Choice(Patcher(run)(given_groups(words, survey.nodes, resolution)))
         else:
-            candidates = candidate_groups(by_what_they_write(large, writes), graph.rule.name)
-            chosen, idle = tested_groups(run, candidates, count, None if effect.near_zero else effect.total)
+            nodes = by_what_they_write(large, writes)
+            choice = tested_groups(run, nodes, count, None if effect.near_zero else effect.total)
+        chosen = choice.groups
         advance()
         found = route_values(run, survey, [group.word for group in chosen])
         routes = _largest_routes(found, chosen, effect, top)
         advance()
         describer = Describer(run, chosen, found.first_row)
         described = _described(chosen, describer, found, effect)
-        routing, experts = routing_of(run), largest_experts(run, survey, effect.scale)
+        routing, experts = routing_of(run), largest_experts(run, survey, effect.scale, choice.embedding_layers)
         advance()
         if check:
             routes = _patched(run, routes)
@@ -154,8 +154,9 @@ def explain(
         ungrouped=means[0],
         direct=direct,
         flows=_flows(found, chosen),
-        missed=_missed(large, chosen, graph.rule.name),
-        set_aside=[_set_aside(group) for group in idle],
+        missed=_missed(large, choice, graph.rule.name),
+        set_aside=[_set_aside(group) for group in choice.set_aside],
+        embedding_layers=choice.embedding_layers,
         routing=routing,
         experts=experts,
         within=within,
@@ -234,9 +235,10 @@ def _flows(found: Routes, groups: Sequence[NodeGroup]) -> list[Record]:
     return sorted(flows, key=lambda flow: -abs(flow["value"]))
 
 
-def _missed(large: Sequence[NodeValue], groups: Sequence[NodeGroup], rule: str) -> list[Record]:
-    grouped = {(node.item, node.position) for group in groups for node in group.nodes}
-    outside = [node for node in large if (node.item, node.position) not in grouped]
+def _missed(large: Sequence[NodeValue], choice: Choice, rule: str) -> list[Record]:
+    grouped = {(node.item, node.position) for group in choice.groups for node in group.nodes}
+    later = (node for node in large if not in_embedding(node, choice.embedding_layers))
+    outside = [node for node in later if (node.item, node.position) not in grouped]
     heads = [node for node in outside if node_of(node.item).is_head][:MISSED]
     listed = [node for i, node in enumerate(outside) if i < MISSED or node in heads]
     return [

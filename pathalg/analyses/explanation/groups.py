@@ -80,8 +80,12 @@ def candidate_groups(nodes: Sequence[NodeValue], rule: str) -> list[NodeGroup]:
         alike[_job(node)].append(node)
     candidates = [members[:MAX_MEMBERS] for members in alike.values()]
     candidates.sort(key=lambda members: -sum(abs(node.value) for node in members))
-    patterns = [_as_word(members, rule) for members in candidates]
-    return [NodeGroup("", text, parse_word(text, ""), each) for text, each in zip(patterns, candidates, strict=True)]
+    return [group_of(members, rule) for members in candidates]
+
+
+def group_of(nodes: list[NodeValue], rule: str) -> NodeGroup:
+    pattern = _as_word(nodes, rule)
+    return NodeGroup("", pattern, parse_word(pattern, ""), nodes)
 
 
 def _job(node: NodeValue) -> Hashable:

@@ -26,14 +26,15 @@ def routing_of(run: Run) -> float | None:
     return float((run.totals() - run.values(others)).mean())
 
 
-def largest_experts(run: Run, survey: Survey, scale: float) -> list[Record]:
+def largest_experts(run: Run, survey: Survey, scale: float, first_layer: int) -> list[Record]:
     """Of the mixtures that add most to an effect, the experts that do, with the sum of the paths through each.
 
-    Only those mixtures are split. What reads their outputs, and what they read, is known from the survey.
+    Layers before `first_layer` are passed over. Only those mixtures are split. What reads their outputs, and what
+    they read, is known from the survey.
     """
     shares: Counter[Node] = Counter()
     for node in large_nodes(survey.nodes, LEAST_SHARE * abs(scale) / 4):
-        if node_of(node.item).kind == MIXTURE:
+        if node_of(node.item).kind == MIXTURE and node_of(node.item).layer >= first_layer:
             shares[node_of(node.item)] += node.value / scale  # type: ignore[assignment]
     mixtures = [node for node, share in shares.most_common(MOST_MIXTURES) if share >= LEAST_SHARE]
     if not mixtures:

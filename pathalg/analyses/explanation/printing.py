@@ -188,7 +188,7 @@ def _outside_lines(explanation: Explanation) -> list[str]:
             lines += [f"The largest {what} in no group are {', '.join(map(unbroken, missed))}."] * bool(missed)
     if explanation.set_aside and explanation.verdict != NEAR_ZERO:
         idle = (f"{few(group['members'], FEW_MEMBERS)}" for group in explanation.set_aside)
-        lines.append(f"Left out, since patching them does little: {'; '.join(idle)}.")
+        lines.append(f"Left out, since their values only cancel: {'; '.join(idle)}.")
     return lines
 
 

@@ -152,8 +152,10 @@ class Explanation(RunResult):
         flows: The sum of the paths that go `from` one group, or the input (None), `to` the next that they cross, or
             the logits (None), by each `port`.
         missed: The largest nodes that are in no group, each with its `node`, its `value`, and whether it is a `head`.
-        set_aside: The groups that were left out because patching them does little, each with its `label`, `members`
-            and `pattern`, the sum of its nodes' values as its `value`, and what it is `patched` at.
+        set_aside: The groups that were left out because their values only cancel, each with its `label`, `members` and
+            `pattern`, the sum of its nodes' values as its `value`, and what it is `patched` at.
+        embedding_layers: How many of the first layers are counted as a part of the changed tokens' embeddings, and are
+            in no group there. If any are, the first of `set_aside` is their nodes that go against the effect.
         routing: The sum of the paths that enter a router, or None if the model has no mixture of experts.
         experts: The experts that add most to the effect, each with its `node` and the `value` of the paths through it.
         within: For groups that were given, the sum of the paths whose heads are all in them. Otherwise None.
@@ -202,6 +204,7 @@ class Explanation(RunResult):
     scale: float
     circuit: str | None
     model_shape: Shape
+    embedding_layers: int = 0
     cues: list[Cue] | None = None
     baselines: list[str | list[int]] | None = None
     reply: list[ReplyToken] | None = None

@@ -115,14 +115,17 @@ def _mixtures(explanation: Explanation) -> list[str]:
 
 
 def _set_aside(explanation: Explanation) -> list[str]:
-    """The largest, if it is large enough for a list of nodes to mislead."""
-    total, group = explanation.total, max(explanation.set_aside, key=lambda group: abs(group["value"]), default=None)
+    """The largest, if it is large enough for a list of nodes to mislead. The first layers' come before any other."""
+    total, layers = explanation.total, explanation.embedding_layers
+    group = max(explanation.set_aside[: 1 if layers else None], key=lambda group: abs(group["value"]), default=None)
     if group is None or abs(group["value"]) < verdict.DOUBTED * abs(total):
         return []
-    return [
-        f"The large values of {group['label']} {_some(group['members'])} ({percent(group['value'] / total)} in all) "
-        f"only cancel: they are patched at {percent(group['patched'] / total)}, and left out of the groups."
-    ]
+    values = f"The large values of {_some(group['members'])} ({percent(group['value'] / total)} in all)"
+    cancel = f"{values} only cancel: they are patched at {percent(group['patched'] / total)}"
+    if not layers:
+        return [f"{cancel}, and left out of the groups."]
+    first = f"layers 0 to {layers - 1} count" if layers > 1 else "layer 0 counts"
+    return [f"{cancel}. So where the prompts differ, {first} as part of the embedding, untested and in no group."]
 
 
 def _some(members: Sequence[str]) -> str:
