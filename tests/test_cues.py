@@ -60,7 +60,8 @@ def test_drops_and_predictions_are_those_of_transformers(name, versus):
         for swap in cue.swaps:
             ids = model.need_tokenizer().encode(swap.baseline)
             assert swap.drop == pytest.approx(score(tiny.IDS) - score(ids), abs=1e-4)
-            assert {at for at, token in enumerate(ids) if token != tiny.IDS[at]} <= set(cue.positions)
+            before, after = tiny.IDS[: cue.positions[0]], tiny.IDS[cue.positions[-1] + 1 :]
+            assert list(ids) == [*before, *model.need_tokenizer().encode(swap.text), *after]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2/narrow"])

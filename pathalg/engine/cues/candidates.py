@@ -27,6 +27,18 @@ class Start:
     position: int
     token: int
     promise: float
+    whole: Ids = ()  # the swap, if it is `token` respelt
+
+
+@dataclass
+class _Draft:
+    """A swap that the model is still writing."""
+
+    word: Word
+    ids: Ids  # from the start of the prompt
+    promise: float
+    due: list[int]  # tokens of the word, in place of each of which one of the same form must still come
+    is_open: bool  # its last word may go on
 
 
 def changeable(word: Word) -> range:
@@ -50,15 +62,37 @@ class Candidates:
 
     def starts(self, words: Sequence[Word]) -> dict[Word, list[Start]]:
         """The most promising first."""
-        tokens = sorted({self.ids[at] for word in words for at in changeable(word)})
+        twins = {word: twin[0] for word in words if len(twin := self._spaced(word.text)) == 1 < len(word.spans[0])}
+        tokens = sorted({self.ids[at] for word in words for at in changeable(word)} | set(twins.values()))
         near = dict(zip(tokens, self.neighbours.nearest(tokens), strict=True)) if tokens else {}
-        return {
-            word: sorted(
-                (start for at in changeable(word) for start in self._starts_at(word, at, near[self.ids[at]])),
-                key=lambda start: -start.promise,
-            )
+        starts = {
+            word: self._respelt(word, twins[word], near[twins[word]])
+            if word in twins
+            else [start for at in changeable(word) for start in self._starts_at(word, at, near[self.ids[at]])]
             for word in words
         }
+        return {word: sorted(own, key=lambda start: -start.promise) for word, own in starts.items()}
+
+    def telling_token(self, word: Word, swap: Ids) -> int:
+        """The token by which a swap is compared with the starts of others."""
+        if len(swap) > 1 and len(twin := self._spaced(self.spelling.text(swap))) == 1:
+            return twin[0]
+        return swap[min(changeable(word).start - word.spans[0].start, len(swap) - 1)]
+
+    def _spaced(self, text: str) -> Ids:
+        return self.spelling.ids(" " + text.strip())
+
+    def _respelt(self, word: Word, twin: int, near: dict[int, float]) -> list[Start]:
+        """A prompt's first word may be in pieces only for want of a space, as "P", "eter" is. Its swaps are then the
+        words that are near " Peter"."""
+        swaps = ((t, self.spelling.ids(self.spelling.text([t]).strip())) for t in self._alike(twin, near))
+        return [Start(word.spans[0].start, t, NEARNESS * near[t], whole) for t, whole in swaps if whole]
+
+    def _alike(self, own: int, near: dict[int, float]) -> list[int]:
+        """The nearest tokens of the same form, but for other spellings of the same word."""
+        form, key = self.spelling.form(own), key_of(self.spelling.text([own]))
+        alike = (t for t in near if self.spelling.form(t) == form and key_of(self.spelling.text([t])) != key)
+        return list(islice(alike, POOL))
 
     def _starts_at(self, word: Word, at: int, near: dict[int, float]) -> list[Start]:
         """A word that the prompt already has would be a repetition, which is another question. But where the word is
@@ -71,31 +105,48 @@ class Candidates:
             near = dict([pair for pair in fellows if self.spelling.form(pair[0]) == form][1:3]) | near
         elif len(word.spans[0]) == 1:
             near = {token: cosine for token, cosine in near.items() if token not in present} or near
-        key = key_of(self.spelling.text([own]))
-        alike = (t for t in near if self.spelling.form(t) == form and key_of(self.spelling.text([t])) != key)
-        pool = list(islice(alike, POOL))
+        pool = self._alike(own, near)
         likelier = (self.before[at][pool] - self.before[at][own]).tolist() if at else [0.0] * len(pool)
         return [Start(at, token, gain + NEARNESS * near[token]) for token, gain in zip(pool, likelier, strict=True)]
 
     def finished(self, starts: Mapping[Word, Sequence[Start]]) -> dict[Word, list[Ids]]:
-        """Whole swaps, in as many tokens as their words, the likeliest first. The model writes the tokens after the
-        start, so that "Michael Jordan" becomes "David Beckham", and not "David Jordan"."""
-        words = [word for word, own in starts.items() for _ in own]
-        spans = [word.spans[0] for word in words]
-        texts = [(*self.ids[: start.position], start.token) for own in starts.values() for start in own]
-        promise = [start.promise for own in starts.values() for start in own]
-        while going := [i for i, span in enumerate(spans) if len(texts[i]) < span.stop]:
-            for i, log_p in zip(going, self.scorer.next_after([texts[i] for i in going]), strict=True):
-                at, likely = len(texts[i]), log_p.topk(min(ENDINGS, len(log_p))).indices.tolist()
-                own, form = self.ids[at], self.spelling.form(self.ids[at])
-                token = next((t for t in likely if t != own and self.spelling.form(t) == form), own)
-                texts[i] += (token,)
-                promise[i] += float(log_p[token] - self.before[at][own])
+        """Whole swaps, the likeliest first. The model writes the tokens after the start, so that "Michael Jordan"
+        becomes "David Beckham", and not "David Jordan". A swap has as many words as what it replaces, each as long as
+        the model makes it. A number, or text with no spaces between words, keeps its number of tokens."""
+        drafts = [self._draft(word, start) for word, own in starts.items() for start in own]
+        while going := [draft for draft in drafts if draft.due or draft.is_open]:
+            for draft, log_p in zip(going, self.scorer.next_after([draft.ids for draft in going]), strict=True):
+                self._extend(draft, log_p)
         swaps: dict[Word, list[Ids]] = {word: [] for word in starts}
-        for i in sorted(range(len(texts)), key=lambda i: -promise[i]):
-            if self.spelling.is_usual(swap := texts[i][spans[i].start :]):
-                swaps[words[i]].append(swap)
+        for draft in sorted(drafts, key=lambda draft: -draft.promise):
+            swap = draft.ids[draft.word.spans[0].start :]
+            text = self.spelling.text(swap)
+            is_cut_short = len(text.rpartition(" ")[2]) == 1 < len(draft.word.text.rpartition(" ")[2]) and len(swap) > 1
+            if self.spelling.is_usual(swap) and key_of(text) != draft.word.key and not is_cut_short:
+                swaps[draft.word].append(swap)
         return swaps
+
+    def _draft(self, word: Word, start: Start) -> _Draft:
+        ids, rest = self.ids[: start.position], range(start.position + 1, word.spans[0].stop)
+        if start.whole or len(word.spans[0]) == 1:
+            return _Draft(word, ids + (start.whole or (start.token,)), start.promise, [], False)
+        is_open = all(letter.isupper() or letter.islower() for letter in word.text.replace(" ", ""))
+        due = [self.ids[at] for at in rest if not (is_open and self.spelling.form(self.ids[at]) in WORD_ENDS)]
+        own = sum(float(self.before[at][self.ids[at]]) for at in rest)
+        return _Draft(word, (*ids, start.token), start.promise - own, due, is_open)
+
+    def _extend(self, draft: _Draft, log_p: Tensor) -> None:
+        form, likely = self.spelling.form, log_p.topk(min(ENDINGS, len(log_p))).indices.tolist()
+        if draft.is_open and form(likely[0]) in WORD_ENDS and len(draft.ids) < draft.word.spans[0].stop + 2:
+            token = likely[0]
+        elif draft.due:
+            own = draft.due.pop(0)
+            token = next((t for t in likely if t != own and form(t) == form(own)), own)
+        else:
+            draft.is_open = False
+            return
+        draft.ids += (token,)
+        draft.promise += float(log_p[token])
 
     def fellows(self, word: Word, count: int) -> list[Ids]:
         """For a word of several tokens, others of any length that the model would list beside it: what follows "Mark

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pathalg.engine.cues.candidates import NEARNESS, Candidates, Start, changeable
+from pathalg.engine.cues.candidates import NEARNESS, Candidates, Start
 from pathalg.engine.cues.neighbours import Neighbours
 from pathalg.engine.cues.scoring import Outcome, Scorer
 from pathalg.engine.cues.words import Word
@@ -89,6 +89,8 @@ class Swapper:
             share = (2 * count + 1) // 3
             swaps[word] = self.fellows[word][:share] + swaps[word]
             del self.fellows[word][:share]
+            tried = {trial.swap for trial in self.trials[word]}
+            swaps[word] = [swap for swap in dict.fromkeys(swaps[word]) if swap not in tried]
         made = [(word, swap, *self.candidates.placed(word, swap)) for word in starts for swap in swaps[word][:count]]
         room = self.scorer.weights.network.n_ctx - max(len(self.scorer.row.target), len(self.scorer.row.versus)) + 1
         made = [one for one in made if len(one[2]) <= room]
@@ -101,8 +103,8 @@ class Swapper:
 
     def _take(self, word: Word, count: int) -> list[Start]:
         """Where "Laura" for "Sarah" left the answer alone, so will "Anna": swaps like those are put back."""
-        starts, first = self.untried[word], word.spans[0].start
-        idle = [t.swap[at - first] for t in self.trials[word] if not t.changes_answer for at in changeable(word)[:1]]
+        starts = self.untried[word]
+        idle = [self.candidates.telling_token(word, t.swap) for t in self.trials[word] if not t.changes_answer]
         if idle and starts:
             cosines = self.neighbours.directions([s.token for s in starts]) @ self.neighbours.directions(idle).T
             likeness = dict(zip(starts, cosines.amax(1).tolist(), strict=True))
