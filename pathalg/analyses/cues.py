@@ -12,7 +12,7 @@ from pathalg.questions.cues import Cue, ReplyToken
 from pathalg.rendering import charts
 from pathalg.rendering.table import Formatted, Table
 from pathalg.rendering.views import Plot
-from pathalg.text import quoted, token_labels, unbroken
+from pathalg.text import as_typed, quoted, token_labels, unbroken
 from pathalg.types import Record
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Cues(RunResult):
 
     def table(self) -> Table:
         if self.cues:
-            return _cue_table(self.cues, brief=False)
+            return _cue_table(self.cues, self.reply, brief=False)
         return Table([], [], [f"There is no cue: {self.nothing}."], COLUMNS)
 
     def _tables(self) -> list[Table]:
@@ -124,10 +124,10 @@ def cues(run: Run, *, cue: str | None = None) -> Cues:
 
 def found_tables(reply: Sequence[ReplyToken] | None, listed: Sequence[Cue], brief: bool) -> list[Table]:
     """Of any reply, and any cues. `brief` ones share a screen with an explanation."""
-    return [*([_reply_table(reply, brief)] if reply else []), *([_cue_table(listed, brief)] if listed else [])]
+    return [*([_reply_table(reply, brief)] if reply else []), *([_cue_table(listed, reply, brief)] if listed else [])]
 
 
-def _cue_table(listed: Sequence[Cue], brief: bool) -> Table:
+def _cue_table(listed: Sequence[Cue], reply: Sequence[ReplyToken] | None, brief: bool) -> Table:
     """Each cue, with what the model says after each swap. With many rows, only each row's chosen cue and swap."""
     many, shown = _has_many_rows(listed), _shown(listed)
     if brief:
@@ -146,10 +146,9 @@ def _cue_table(listed: Sequence[Cue], brief: bool) -> Table:
         for cue in shown
     ]
     notes = ["Drop is the log-probability lost by blanking."]
-    if not many:
-        notes += [f"For another cue, give --cue {_token(cue_name(cue, listed))}." for cue in listed if not cue.chosen][
-            :1
-        ]
+    if not many and (other := next((cue for cue in listed if not cue.chosen), None)):
+        same_token = f" --token {_token(as_typed([t.token for t in reply if t.chosen]))}" if reply else ""
+        notes.append(f"For another cue, give --cue {_token(cue_name(other, listed))}{same_token}.")
     if more := (sum(cue.chosen for cue in listed) if many else len(listed)) - len(shown):
         notes.append(f"{'--details' if brief and not many else '--json'} has {more:,} more.")
     if any(cue.chosen and not cue.natural for cue in shown):
