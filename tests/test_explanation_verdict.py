@@ -37,7 +37,7 @@ def test_a_groups_patches_are_those_of_a_hook_on_transformers():
 
 @pytest.mark.parametrize("at_once", [1, 2048])
 def test_groups_patched_together_are_patched_as_they_are_alone(at_once, monkeypatch):
-    monkeypatch.setattr("pathalg.analyses.explanation.patches.VECTORS_AT_ONCE", at_once)
+    monkeypatch.setattr("pathalg.engine.patcher.VECTORS_AT_ONCE", at_once)
     run = pa.trace(tiny.model("gpt2"), **MIXED | {"baseline": [*MIXED["baseline"][:3], [3, 2, 2, 1, 1, 5]]})
     names = {"a": "0.0:q@changed,0.1", "b": "m0@after,m1.2", "c": "1._:k@-1", "idle": "m1@0"}
     for group in pa.explain(run, names=names).groups:
@@ -158,3 +158,28 @@ def test_equal_tokens_that_are_no_repeat_of_text_earn_no_role(ids):
     looks_after_the_first = torch.tensor([0.0, 0.0, 1.0, 0.0])
     assert Gaze(looks_after_the_first, [1, 7, 5, 7], [0, 1, 2, 3], starts=True).fits("induction", 0)
     assert not Gaze(looks_after_the_first, list(ids), [0, 1, 2, 3], starts=True).fits("induction", 0)
+
+
+@pytest.mark.parametrize("target", [0, 1, 4])
+def test_first_layers_whose_values_cancel_count_as_the_embedding(target, tmp_path):
+    run = pa.trace(tiny.model("gpt2/deep"), tiny.IDS, target, target + 1, [5, 9, 3, 9, *tiny.IDS[4:]])
+    explanation = pa.explain(run)
+    early = explanation.set_aside[0]
+    value = sum(pa.evaluate(run, f"through {name}") for name in early["pattern"].split(","))
+    out, back = (pa.patch(run, f"through {early['pattern']}", restore=way).effect for way in (False, True))
+    assert (early["value"], early["patched"]) == pytest.approx((value, (back - out) / 2))
+    assert value / run.output < -0.4
+    assert not 1 / 3 < early["patched"] / value < 3
+    named = ",".join([*(group.pattern for group in explanation.groups), *(n["node"] for n in explanation.missed)])
+    assert not re.search(r"(^|,)(m0|0\.\d)[^,]*@changed", named)
+    explanation.save(tmp_path / "a.json")
+    assert "layer 0 counts as part of the embedding" in pa.read(tmp_path / "a.json").summary
+
+
+def test_first_layers_that_truly_go_against_the_effect_stay_in_the_account():
+    run = pa.trace(tiny.model("gpt2/deep"), tiny.IDS, 16, 17, [5, 9, 3, 4, *tiny.IDS[4:]])
+    paths = "through 0.1:q@changed"
+    assert max(pa.evaluate(run, paths) / run.output, pa.patch(run, paths, restore=True).effect / run.output) < -0.4
+    explanation = pa.explain(run)
+    assert explanation.embedding_layers == 0
+    assert "0.1:q@changed" in [group.pattern for group in explanation.groups]

@@ -16,6 +16,8 @@ def narrow_bands(monkeypatch):
     def narrow():
         for name, size in {"BAND": 3, "FUSED_BAND": 2, "MAX_SCORES": 100}.items():
             monkeypatch.setattr(f"pathalg.layers.patterns.{name}", size)
+        monkeypatch.setattr("pathalg.analyses.explanation.survey.LAST_POSITIONS", 0)
+        monkeypatch.setattr("pathalg.layers.mlp.VECTORS_AT_ONCE", 1)
 
     return narrow
 

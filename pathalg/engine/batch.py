@@ -14,8 +14,9 @@ from pathalg.layers.ablation import baseline_weights
 from pathalg.layers.changes import Change, Divergence, LayerChange
 from pathalg.layers.contract import Cache, Layer, Linearised, LinearLayer, LinearMap, Sources, padded_to
 from pathalg.layers.dictionary import split_mlp, split_stream
+from pathalg.layers.mlp import Mlp
 from pathalg.layers.network import Network
-from pathalg.layers.rebuilt import Rebuilt, workshop
+from pathalg.layers.rebuilt import Rebuilt, input_after, workshop
 from pathalg.layers.slots import Slots
 from pathalg.layers.transformer import Embedded, embed, forward
 from pathalg.layers.weights import Weights
@@ -65,8 +66,8 @@ def first_slot(example: Example, graph: Graph) -> int:
     return min(example.first_difference, example.prompt_length - 1) if graph.rule.uses_baseline else 0
 
 
-def _again(layer: Layer, x: Tensor, slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
-    return layer.linearise(layer.forward(x, slots), slots, rule, sources)
+def _again(layer: Layer, x: Callable[[], Tensor], slots: Slots, rule: Rule, sources: Collection[Node]) -> Linearised:
+    return layer.linearise(layer.forward(x(), slots), slots, rule, sources)
 
 
 class Batch:
@@ -107,7 +108,6 @@ class Batch:
         else:
             self.last = slots.tail(forward(self.network, embedded, self._linearise))  # [run, batch, pos, d_model]
         self._stages: dict[Split, list[StageMaps]] = {}
-        self.prefixes: dict[Split, dict[tuple[LinearLayer, str], Tensor]] = {}  # kept by engine/nodes.py
         self._dictionaries: dict[int, Linearised] = {}
 
     @property
@@ -228,11 +228,17 @@ class Batch:
         for cache in caches:
             part = cache.layer.linearise(cache, slots, rule, sources)
             if part.blocks and len(self._layers) < self.rebuilds:
-                part = Rebuilt(
-                    part, partial(self._workshop, partial(_again, cache.layer, cache.x, slots, rule, sources))
-                )
+                x = self._entering(cache)
+                part = Rebuilt(part, x, partial(self._workshop, partial(_again, cache.layer, x, slots, rule, sources)))
             parts.append(part)
         self._layers.append(parts)
+
+    def _entering(self, cache: Cache) -> Callable[[], Tensor]:
+        """How a layer that is run again gets its input."""
+        x, before = cache.x, self._layers[-1] if self._layers and not self.graph.changes else []
+        if len(before) == 1 and isinstance(before[0], Rebuilt) and isinstance(before[0].component, Mlp):
+            return input_after(before[0], x)
+        return lambda: x
 
     def _of_two_models(self, embedded: Embedded, theirs: Network[Tensor], their_start: Embedded) -> Tensor:
         """The last streams, when the baseline's is that of another model."""

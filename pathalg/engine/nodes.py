@@ -140,17 +140,13 @@ class _Prefixes(Vectors):
         return z
 
 
-class _AllPrefixes(Prefixes):
+class AllPrefixes(Prefixes):
     """All the prefixes that reach a layer add up to its input, or with a baseline to the change in it. So they need no
     sweep, and each port's z is worked out when it is asked for."""
 
     def __init__(self, transitions: Transitions) -> None:
         self.batch = transitions.batch
         self.parts = {block: part for maps in transitions.maps for part in maps.parts for block in part.blocks}
-        kept, split = self.batch.prefixes, transitions.lattice.graph.split
-        if split not in kept:
-            kept.clear()
-        self.kept = kept.setdefault(split, {})
 
     def __iter__(self) -> Iterator[tuple[LinearLayer, str]]:
         return ((block, port) for block in self.parts for port in block.ports)
@@ -162,22 +158,13 @@ class _AllPrefixes(Prefixes):
         return sum(len(block.ports) for block in self.parts)
 
     def __getitem__(self, step: tuple[LinearLayer, str]) -> Tensor:
-        if step in self.kept:
-            return self.kept[step]
         (block, port), part = step, self.parts[step[0]]
         if len(part.x) == 2 and isinstance(part.component, Mlp):
             z = (part.z[:1] - part.z[1:]) * self.batch.active[..., None]  # its one step makes all of its change
         else:
             x = self.batch.with_flag(part.x)
             z = block.step(block.read((x[:1] - x[1:] if len(x) == 2 else x) * self.batch.active), port)
-        if not self.batch.rebuilds:
-            self.kept[step] = z[None]
         return z[None]
-
-
-def all_prefixes(transitions: Transitions) -> Prefixes:
-    """For the set of all paths. A batch that has room keeps them, since an explanation meets them several times."""
-    return _AllPrefixes(transitions)
 
 
 class _Meeting(Covectors):
@@ -234,7 +221,7 @@ def node_sums(
         transitions = Transitions(binding, batch)
         prefixes: Prefixes = {}
         if everything:
-            prefixes = all_prefixes(transitions)
+            prefixes = AllPrefixes(transitions)
         elif steps:
             prefixes = _Prefixes(transitions).z
         return batch.by_row(_Meeting(transitions, batch.labels(resolution), sums, prefixes).totals)

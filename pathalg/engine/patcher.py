@@ -5,6 +5,7 @@ with no path in the set has the one run's stream, and a state with every path ha
 between them are computed. A set of edges takes the dense method, with the same components.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from pathalg.engine.transitions import Transitions, needed, route
 from pathalg.layers.contract import Component, Linearised, padded_to
 from pathalg.model.nodes import TOK
 from pathalg.paths.lattice import State, sweep
+
+VECTORS_AT_ONCE = 2048  # through one component. With more, it is no faster for each, and takes more memory
 
 
 class _Streams(NamedTuple):
@@ -36,7 +39,7 @@ def patched_stream(transitions: Transitions, runs: Recording) -> Tensor:
 def patched_streams(transitions: Transitions, runs: Recording) -> Tensor:
     """The last stream for each of several sets, patched in one sweep. The lattice's last stage has one state for
     each."""
-    lattice = transitions.lattice
+    lattice, at_once = transitions.lattice, max(1, VECTORS_AT_ONCE // math.prod(transitions.batch.stream_shape[:2]))
 
     def stage(n: int, states: Sequence[State], below: _Streams) -> _Streams:
         has_skip = n > 0 and lattice.stages[n].site is None
@@ -60,7 +63,9 @@ def patched_streams(transitions: Transitions, runs: Recording) -> Tensor:
         else:
             for part, z, out in zip(transitions.maps[n].parts, runs.z[n], runs.out[n], strict=True):
                 table = transitions.by_unit(n, steps, part.component)
-                new += _outputs(part, table, transitions.classes, below.streams, z, out)
+                for first in range(0, len(mixed), at_once):
+                    some = slice(first, first + at_once)
+                    new[some] += _outputs(part, table[:, some], transitions.classes, below.streams, z, out)
         new = _with_changes(transitions, n, mixed, runs, new, entering, steps, below.streams)
         return _Streams(torch.cat([runs.streams[n], new]), places)
 

@@ -90,10 +90,15 @@ class Replacement:
 
     def recording(self, batch: Batch, graph: Graph) -> Recording:
         stages, width = batch.stages(graph)[:-1], batch.stream_shape[-1]
-        entering = [stage.parts[0].x for stage in stages[1:]]
+
+        def stream_after(n: int) -> Tensor:
+            if n == len(stages):
+                return batch.last
+            return batch.with_flag(stages[n + 1].parts[0].x if n + 1 < len(stages) else batch.end)
+
         return Recording(
             [padded_to(batch.tok, width), batch.with_flag(batch.pos)] if graph.unequal else [batch.tok + batch.pos],
-            [batch.with_flag(x) for x in (*entering, batch.end)] + [batch.last] * (OUTPUT_CHANGE in graph.changes),
+            _OnDemand(stream_after, range(len(stages) + (OUTPUT_CHANGE in graph.changes))),
             _OnDemand(lambda stage: [part.z for part in stage.parts], stages),
             _OnDemand(lambda stage: [padded_to(part.out, width) for part in stage.parts], stages),
             torch.stack([torch.zeros_like(batch.active), torch.ones_like(batch.active)]),

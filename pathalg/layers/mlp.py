@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pathalg.layers.contract import (
+    VECTORS_AT_ONCE,
     Cache,
     Component,
     Layer,
@@ -27,6 +28,7 @@ from pathalg.layers.contract import (
 from pathalg.layers.members import Numbered
 from pathalg.layers.network import FeedForward
 from pathalg.layers.norm import NormMap, normalise
+from pathalg.layers.patterns import joined
 from pathalg.layers.products import affine, rows_of, times
 from pathalg.layers.secants import ACTIVATIONS, secant
 from pathalg.layers.slots import Slots
@@ -127,8 +129,10 @@ class MlpMap(LinearLayer):
         return sum(others, first)
 
     def project(self, x: Tensor, port: str) -> Tensor:
-        many = len(x) >= WORTH_A_MATRIX * x.shape[-1]
-        return (self._by_matrices(x, back=False) if many else times(self.hidden(x), self.W_out))[..., None, :]
+        if len(x) >= WORTH_A_MATRIX * x.shape[-1]:
+            return self._by_matrices(x, back=False)[..., None, :]
+        parts = x.split(max(1, 2 * VECTORS_AT_ONCE // (x.shape[1] * x.shape[2])))
+        return joined([times(self.hidden(part), self.W_out) for part in parts], 0)[..., None, :]
 
     def step_back(self, gz: Tensor, port: str) -> Tensor:
         g = gz[..., 0, :]

@@ -188,13 +188,15 @@ class Mixing:
         """Each band's place among the vectors' positions and among the queries, the keys at the vectors' positions
         that it sees, and its map. Bands at which the covectors hold nothing are left out."""
         first, bands = self.first, self.scores.bands(BAND)
-        for whole in bands[first // BAND :]:
+        wanted = []
+        for whole in reversed(bands[first // BAND :]):  # the widest first, so that the others fit in what it frees
             queries = slice(max(first, whole.start), whole.stop)
             own = slice(queries.start - first, queries.stop - first)
-            if covectors is not None and len(bands) > 1 and not bool(covectors[:, :, own].any()):
-                continue
-            if whole.start not in self._bands:
-                self._bands[whole.start] = self._band(whole)
+            if covectors is None or len(bands) == 1 or bool(covectors[:, :, own].any()):
+                wanted.append((whole, queries, own))
+                if whole.start not in self._bands:
+                    self._bands[whole.start] = self._band(whole)
+        for whole, queries, own in reversed(wanted):
             band, stop = self._bands[whole.start], self.scores.seen_by(whole).stop
             if first:
                 band = band._replace(A=band.A[..., first:])
@@ -205,12 +207,12 @@ class Mixing:
         scores, seen = self.scores, self.scores.seen_by(queries)
         uncapped = scores.uncapped(queries)
         log_A = scores.masked(uncapped, queries).log_softmax(-1)
-        A = _exp(log_A)
-        if len(A) == 1:
-            return _Band(*[A[0]] * 4)
-        mean = torch.lerp(A[0], A[1], 0.5)
+        if len(log_A) == 1:
+            return _Band(*[_exp_(log_A)[0]] * 4)
         # With h = Δlog A / 2, the logarithmic mean is Ā tanh(h) / h, which loses no digits when the runs are close.
         h = (log_A[0] - log_A[1]).mul_(0.5)
+        A = _exp_(log_A)
+        mean = torch.lerp(A[0], A[1], 0.5)
         L = h.tanh().div_(h).nan_to_num_(1.0).mul_(mean)
         v = self.v[:, seen].transpose(1, 2)
         v_tilde = (L @ v).div_(L.sum(-1, keepdim=True).clamp_(min=torch.finfo(L.dtype).tiny))
@@ -229,10 +231,10 @@ class Mixing:
         return _Band(own_keys, sloped, v_tilde, -dz)  # the flag's own change is −1
 
 
-def _exp(log_A: Tensor) -> Tensor:
-    """Weights far under rounding level become 0, since a processor is very slow with numbers that underflow."""
+def _exp_(log_A: Tensor) -> Tensor:
+    """In place. Weights far under rounding level become 0, since numbers that underflow are very slow."""
     least = math.log(torch.finfo(log_A.dtype).tiny) / 2
-    return torch.threshold_(log_A.clamp(min=least - 1).exp_(), math.exp(least), 0.0)
+    return torch.threshold_(log_A.clamp_(min=least - 1).exp_(), math.exp(least), 0.0)
 
 
 def _by_head(x: Tensor) -> Tensor:

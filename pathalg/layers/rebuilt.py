@@ -1,7 +1,8 @@
 """Layers of a long prompt that keep only their input, and are run again whenever their maps or outputs are needed.
 
 A layer's linear map holds about ten times as much as its input, and for heads a number for every pair of tokens too.
-Sweeps visit the layers in order, so with room for the latest few, each sweep costs one more forward pass.
+Sweeps visit the layers in order, so with room for the latest few, each sweep costs one more forward pass. A layer
+that follows an MLP does not even keep its input, since the MLP is run again beside it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 from pathalg.layers.contract import Linearised, LinearLayer, Transposable
@@ -18,18 +20,28 @@ LAYERS_HELD = 2  # the most that one stage has
 Build = Callable[[], Linearised]
 
 
+def input_after(before: Rebuilt, x: Tensor) -> Callable[[], Tensor]:
+    """A function that gives the packed stream x again, from the one layer of the stage before it."""
+    shared = x[:, : before.slots.start].clone()
+    return lambda: torch.cat([shared, *(before.x + before.out)], 1)
+
+
 def workshop() -> Callable[[Build], Linearised]:
     """A function that runs a build, unless that is one of the latest."""
     return lru_cache(LAYERS_HELD)(lambda build: build())
 
 
 class Rebuilt(Linearised):
-    """Stands for `first`, which `whole` gives again."""
+    """Stands for `first`, which `whole` gives again from the packed stream that `entering` gives."""
 
-    def __init__(self, first: Linearised, whole: Build) -> None:
-        self.component, self.slots, self.x, self.whole = first.component, first.slots, first.x, whole
+    def __init__(self, first: Linearised, entering: Callable[[], Tensor], whole: Build) -> None:
+        self.component, self.slots, self.entering, self.whole = first.component, first.slots, entering, whole
         self.sources, self.shared = first.sources, first.shared
         self.blocks = [RebuiltMap(block, lambda i=i: whole().blocks[i]) for i, block in enumerate(first.blocks)]  # type: ignore[misc]
+
+    @property
+    def x(self) -> Tensor:  # type: ignore[override]
+        return self.slots.tail(self.entering())
 
     @property
     def out(self) -> Tensor:  # type: ignore[override]

@@ -7,6 +7,7 @@ those after it, with about eight vectors each. Every path passes the cut once, a
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 from itertools import accumulate
 from operator import or_
 
@@ -54,6 +55,9 @@ class _Rows:
 
     def padded(self, x: Tensor) -> Tensor:
         return x if len(x) == len(self) else F.pad(x, (0, 0) * (x.ndim - 1) + (0, len(self) - len(x)))
+
+    def added(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.padded(x) + self.padded(y)
 
     def after(self, z: Tensor, marks: Tensor, end: Callable[[int], Hashable]) -> Tensor:
         """z [row, batch, pos, unit, d], with what takes a group's step moved to its new rows. A row is added only
@@ -105,6 +109,8 @@ class Meeting:
         early = (first(bits) for sets in marks.values() for bits in sets[:, :cut].unique().tolist() if bits)
         self.ahead, self.back = _Rows(next(early, None)), _Rows()
         self.inflow: dict[tuple[LinearLayer, str], Tensor] = {}  # z from the cut on, made of what lies before it
+        before_cut = {block for block, port in marks if self._marks(block, port, slice(cut)) is not None}
+        total.suffixes = {block: total.suffixes[block] for block in before_cut}  # the sweep needs the others' room
         covector = self.batch.covector[None]
         for sources in transitions.maps[-1].sources:  # their paths cross nothing
             self._count(sources.read(covector).sum((2, 3)).T[..., None])
@@ -119,7 +125,7 @@ class Meeting:
         arriving = torch.zeros_like(self.flows[0])
         arriving[0] = self.values.sum()
         for (block, port), marks in self.marks.items():
-            for reader, sums in _by_first_group(self.total.through(block, port)[None], marks):
+            for reader, sums in _by_first_group(self.total.through[block, port][None], marks):
                 arriving[self.column[reader, port]] += sums[0]
         self.flows[group] = 0
         rest = arriving - self.flows.sum(0)
@@ -133,17 +139,15 @@ class Meeting:
         for n, (stage, maps) in enumerate(self.stages):
             if not is_read and not any(b.moves(port) for _, m in self.stages[n:] for b in m.blocks for port in b.ports):
                 break  # nothing more can reach the output
-            below = stream
-            stream = below.clone() if maps.carry is None else maps.carry(below).clone()
+            inputs = [block.read(stream) for block in maps.blocks]
+            stream = stream.clone() if maps.carry is None else maps.carry(stream).clone()
             if stage.site is not None:
                 stream.zero_()
             for sources in maps.sources:
                 stream[:1] += sources.write(stream.new_ones(1, 1, 1, 1))
-            for block in maps.blocks:
-                x = block.read(below)
-                zs = [self._step_forward(block, port, block.step(x, port)) for port in block.ports]
-                zs = list(map(self.ahead.padded, zs))
-                stream = self.ahead.padded(stream).add_(block.write(sum(zs[1:], zs[0])))
+            for block, x in zip(maps.blocks, inputs, strict=True):
+                z = reduce(self.ahead.added, (self._step_forward(block, p, block.step(x, p)) for p in block.ports))
+                stream = self.ahead.padded(stream).add_(block.write(self.ahead.padded(z)))
             stream[:, :, self.cut :] = 0
         return stream
 
@@ -171,13 +175,12 @@ class Meeting:
             for block in maps.blocks:
                 later = block.from_position(self.cut) if self.cut else block
                 gz = later.write_back(above)
-                gxs = [later.step_back(self._step_backward(block, port, gz), port) for port in block.ports]
-                gxs = list(map(self.back.padded, gxs))
-                g = self.back.padded(g) + later.read.back(sum(gxs[1:], gxs[0]))
+                gxs = (later.step_back(self._step_backward(block, port, gz), port) for port in block.ports)
+                g = self.back.added(later.read.back(reduce(self.back.added, gxs)), g)
 
     def _step_backward(self, block: LinearLayer, port: str, gz: Tensor) -> Tensor:
         if (marks := self._marks(block, port, slice(self.cut, None))) is not None:
-            onward = torch.linalg.vecdot(gz, self.total.z(block, port)[:, self.cut :])
+            onward = torch.linalg.vecdot(gz, self.total.z(block, port, self.cut))
             for group, sums in _by_first_group(onward, marks):
                 rows, readers = self._readers(len(gz))
                 self.flows[group, readers] += sums[rows]

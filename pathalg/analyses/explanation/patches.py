@@ -1,10 +1,9 @@
-"""Both patches of every group, in as few passes over the weights as memory allows.
+"""Both patches of every group, in one pass over the weights.
 
 Putting a group back in the baseline's run is the same experiment as patching all the paths that avoid it.
 """
 
 from collections.abc import Sequence
-from copy import copy
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from pathalg.engine.transitions import Binding, Transitions
 from pathalg.paths.lattice import side_by_side
 from pathalg.paths.selection import select
 
-VECTORS_AT_ONCE = 2048  # with more, a pass is no faster for each
-
 
 def group_patches(run: Run, patterns: Sequence[str]) -> list[tuple[float, float]]:
     """For each group, the effect of taking it out of the prompt's run, and of putting it back in the baseline's."""
@@ -29,16 +26,14 @@ def group_patches(run: Run, patterns: Sequence[str]) -> list[tuple[float, float]
     sets = [select(graph, f"{clause} {pattern}") for pattern in patterns for clause in ("through", "avoiding")]
     names = [name for paths in sets for name in paths.names]
     bindings = [Binding(paths, run.executor.templates, names) for paths in sets]
+    together = bindings[0]
+    together.lattice = side_by_side([binding.lattice for binding in bindings])
 
     def work(batch: Batch) -> Tensor:
         runs, readout = Replacement().recording(batch, graph), batch.readout(run.measure)
-        size = max(1, VECTORS_AT_ONCE // (len(batch.examples) * batch.width))
-        streams, together = [batch.with_flag(batch.last)], copy(bindings[0])
-        for start in range(0, len(sets), size):
-            together.lattice = side_by_side([binding.lattice for binding in bindings[start : start + size]])
-            streams.append(patched_streams(Transitions(together, batch), runs))
-        logits = readout.logits(torch.cat(streams))
+        streams = patched_streams(Transitions(together, batch), runs)
+        logits = readout.logits(torch.cat([batch.with_flag(batch.last), streams]))
         return run.measure.value(logits, readout.answers, logits[0]).T
 
-    prompt, baseline, *patched = run.executor.by_row(work, sweep_vectors(graph, 2) + 2 * len(sets)).mean(0).tolist()
+    prompt, baseline, *patched = run.executor.by_row(work, sweep_vectors(graph, 2) + 4 * len(sets)).mean(0).tolist()
     return [(out - prompt, back - baseline) for out, back in zip(patched[::2], patched[1::2], strict=True)]

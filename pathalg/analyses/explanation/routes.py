@@ -108,7 +108,9 @@ def _members(marks: Tensor, n_groups: int) -> list[tuple[int, Tensor]]:
 
 
 def _written(transitions: Transitions, total: AllPaths, marks: Marks, n_groups: int) -> Tensor:
-    """[each group and then the input, batch, pos, d_model]: what it writes, as the skips bring that to the end."""
+    """[each group and then the input, batch, pos, d_model]: what it writes where the measure reads, as the skips bring
+    that to the end."""
+    first = total.first_read
     written = transitions.batch.last.new_zeros(n_groups + 1, *transitions.batch.stream_shape)
     for maps in transitions.maps[:-1]:
         written = written if maps.carry is None else maps.carry(written)
@@ -116,7 +118,8 @@ def _written(transitions: Transitions, total: AllPaths, marks: Marks, n_groups: 
             written[-1:] += sources.write(written.new_ones(1, 1, 1, 1))
         for (block, port), sets in marks.items():
             for j, member in _members(sets, n_groups) if block in maps.blocks else ():
-                written[j] += block.write((total.z(block, port) * member[..., None])[None])[0]
+                z = total.z(block, port, first) * member[:, first:, :, None]
+                written[j, :, first:] += block.from_position(first).write(z[None])[0]
     return written
 
 
@@ -128,7 +131,7 @@ def _first_row(transitions: Transitions, total: AllPaths, marks: Marks, written:
     by_slot = torch.zeros(n_groups, length, dtype=torch.float64)
     by_head: dict[tuple[int, Node], Tensor] = {}
     for (block, port), sets in marks.items():
-        through = total.through(block, port)[0].abs()
+        through = total.through[block, port][0].abs()
         for j, member in _members(sets[0], n_groups):
             sizes = (through * member).cpu().double()  # [pos, unit]
             by_slot[j, slots[present]] += sizes.sum(-1)[present]

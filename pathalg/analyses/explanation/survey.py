@@ -1,6 +1,5 @@
 """An explanation's first pass over the model: what passes each node, and what each head writes to the logits itself."""
 
-from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from pathalg.engine.batch import Batch, Labels
 from pathalg.engine.executor import sweep_vectors
-from pathalg.engine.nodes import NodeSums, NodeValues, Prefixes, all_prefixes, gathered, keep_by_label
+from pathalg.engine.nodes import AllPrefixes, NodeSums, NodeValues, gathered, keep_by_label
 from pathalg.engine.run import Run
 from pathalg.engine.sweeps import Covectors, sweep_backward
 from pathalg.engine.transitions import Binding, Transitions
@@ -17,40 +16,63 @@ from pathalg.model.kinds import MIXTURE
 from pathalg.paths.positions import Resolution
 from pathalg.paths.selection import PathSet
 
-
-@dataclass(frozen=True)
-class AllPaths:
-    """One batch's sums over all prefixes and all suffixes, at every step."""
-
-    prefixes: Prefixes
-    suffixes: dict[LinearLayer, Tensor]  # gz [batch, pos, unit, d], which is the same for all of a block's ports
-    covectors: dict[int, Tensor]  # [1, batch, pos, d_model], which reads the stream after each mixture's stage
-    starts: list[tuple[Sources, Tensor]]  # with [batch, pos, unit]: the sum of the paths that start there
-
-    def z(self, block: LinearLayer, port: str) -> Tensor:
-        """[batch, pos, unit, d]"""
-        return self.prefixes[block, port][0, 0]
-
-    def through(self, block: LinearLayer, port: str) -> Tensor:
-        """[batch, pos, unit]: the sum of the paths that take each step."""
-        return torch.linalg.vecdot(self.suffixes[block], self.z(block, port))
+LAST_POSITIONS = 64  # at which the prefixes' sums are kept. Routes seldom need them at earlier ones
 
 
-class _Suffixes(Covectors):
+class AllPaths(Covectors):
+    """One batch's sums over all prefixes and all suffixes, at every step, from one backward sweep.
+
+    Attributes:
+        suffixes: For each block, gz [batch, pos, unit, d], which is the same for all of its ports.
+        through: For each block and port, [batch, pos, unit]: the sum of the paths that take each step.
+        writes: The same for heads, of the paths that take no further step.
+        covectors: [1, batch, pos, d_model], which reads the stream after each mixture's stage.
+        starts: Each stage's sources, with [batch, pos, unit]: the sum of the paths that start there.
+        first_read: The first position that the measure reads.
+    """
+
     def __init__(self, transitions: Transitions) -> None:
-        self.found, self.stages = AllPaths(all_prefixes(transitions), {}, {}, []), transitions.lattice.stages
+        batch = transitions.batch
+        self.suffixes: dict[LinearLayer, Tensor] = {}
+        self.through: dict[tuple[LinearLayer, str], Tensor] = {}
+        self.writes: dict[tuple[LinearLayer, str], Tensor] = {}
+        self.covectors: dict[int, Tensor] = {}
+        self.starts: list[tuple[Sources, Tensor]] = []
+        self.first_read = int(batch.readout(batch.measure).slot.min())
+        self._prefixes, self._stages, self._maps = (
+            AllPrefixes(transitions),
+            transitions.lattice.stages,
+            transitions.maps,
+        )
+        self._kept: dict[tuple[LinearLayer, str], Tensor] = {}
+        self._first_kept = max(0, min(self.first_read, batch.width - LAST_POSITIONS))
+        self._direct = batch.covector[None]  # as the skips alone bring it down
         sweep_backward(transitions, self)
 
+    def z(self, block: LinearLayer, port: str, first: int) -> Tensor:
+        """[batch, pos, unit, d]: the sum of the prefixes that end with each step, from one position on."""
+        if first < self._first_kept:
+            return self._prefixes[block, port][0, 0, :, first:]
+        return self._kept[block, port][:, first - self._first_kept :]
+
     def enter(self, n: int, g: Tensor) -> Tensor:
-        if any(step.node.kind == MIXTURE for step in self.stages[n].steps):
-            self.found.covectors[n] = g[0]
+        if any(step.node.kind == MIXTURE for step in self._stages[n].steps):
+            self.covectors[n] = g[0]
+        if (carry := self._maps[n].carry) is not None:  # such a stage has no steps
+            self._direct = carry.back(self._direct)
+        heads = (block for block in self._maps[n].blocks if block.counts_towards_order)
+        self._direct_gz = {block: block.write_back(self._direct)[0] for block in heads}
         return g
 
     def source(self, sources: Sources, values: Tensor) -> None:
-        self.found.starts.append((sources, values[0]))
+        self.starts.append((sources, values[0]))
 
     def step(self, n: int, block: LinearLayer, port: str, below: Tensor, gz: Tensor) -> Tensor:
-        self.found.suffixes[block] = gz[0, 0]
+        z = self._prefixes[block, port][0, 0]
+        self.suffixes[block], self._kept[block, port] = gz[0, 0], z[:, self._first_kept :].clone()
+        self.through[block, port] = torch.linalg.vecdot(gz[0, 0], z)
+        if block in self._direct_gz:
+            self.writes[block, port] = torch.linalg.vecdot(self._direct_gz[block], z)
         return gz
 
 
@@ -80,7 +102,7 @@ class Survey:
     def all_paths(self, transitions: Transitions) -> AllPaths:
         """Kept for as long as the batch is."""
         if transitions.batch not in self._kept:
-            self._kept[transitions.batch] = _Suffixes(transitions).found
+            self._kept[transitions.batch] = AllPaths(transitions)
         return self._kept[transitions.batch]
 
     def _add(self, transitions: Transitions, labels: Labels) -> Tensor:
@@ -91,14 +113,7 @@ class Survey:
 
         for sources, values in found.starts:
             keep(self._through, sources, None, values)
-        g = batch.covector[None]  # as the skips alone bring it down
-        for stage in reversed(transitions.maps):
-            for block in stage.blocks:
-                gz = block.write_back(g)[0] if block.counts_towards_order else None
-                for port in block.ports:
-                    z = found.z(block, port)
-                    keep(self._through, block, port, torch.linalg.vecdot(found.suffixes[block], z))
-                    if gz is not None:
-                        keep(self._writes, block, port, torch.linalg.vecdot(gz, z))
-            g = g if stage.carry is None else stage.carry.back(g)
+        for sums, by_step in ((self._through, found.through), (self._writes, found.writes)):
+            for (block, port), values in by_step.items():
+                keep(sums, block, port, values)
         return batch.by_row(torch.stack([values.sum((1, 2)) for _, values in found.starts]).sum(0))
