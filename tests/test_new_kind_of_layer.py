@@ -66,7 +66,7 @@ class ConvolutionWeights:
 
 
 @dataclass(frozen=True)
-class ConvolutionLayer(network.Layer):
+class ConvolutionLayer(network.DecoderLayer):
     @property
     def sublayers(self):
         return ConvolutionWeights(), self.mlp

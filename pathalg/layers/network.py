@@ -122,7 +122,7 @@ class FeedForward(Generic[W]):
 
 
 @dataclass(frozen=True)
-class Layer(Generic[W]):
+class DecoderLayer(Generic[W]):
     """The sublayers that share a number. Layers need not be alike."""
 
     attention: Attention[W]
@@ -136,7 +136,7 @@ class Layer(Generic[W]):
 @dataclass(frozen=True)
 class Network(Generic[W]):
     embed: W  # [d_vocab, d_model]
-    layers: tuple[Layer[W], ...]
+    layers: tuple[DecoderLayer[W], ...]
     norm: Norm[W] | None
     unembed: Linear[W]
     d_model: int

@@ -4,7 +4,7 @@ caps and sliding layers. Gemma 3 adds Q and K norms and a second rotary base, an
 from dataclasses import replace
 from typing import Any
 
-from pathalg.layers.network import Layer
+from pathalg.layers.network import DecoderLayer
 from pathalg.loading.blueprint import Blueprint, Param
 from pathalg.loading.families.llama import each_attention, rms_norm, stack, with_head_norms
 from pathalg.loading.rotary import rotary
@@ -48,13 +48,13 @@ def read_gemma2(config: Settings, period: int = 2) -> Blueprint:
     windows = config.windows("layer_types", sliding, config.optional_size("sliding_window"))
     scale, cap = config.number("query_pre_attn_scalar", 256) ** -0.5, config.optional_number("attn_logit_softcapping")
 
-    def layer(i: int, plain: Layer[Param]) -> Layer[Param]:
+    def layer(i: int, plain: DecoderLayer[Param]) -> DecoderLayer[Param]:
         names = ("post_attention", "pre_feedforward", "post_feedforward")
         after, before_mlp, after_mlp = (
             rms_norm(config, f"layers.{i}.{n}_layernorm", network.d_model, _gain) for n in names
         )
         attention = replace(plain.attention, scale=scale, cap=cap, window=windows[i], out_norm=after)
-        return Layer(attention, plain.mlp and replace(plain.mlp, norm=before_mlp, out_norm=after_mlp))
+        return DecoderLayer(attention, plain.mlp and replace(plain.mlp, norm=before_mlp, out_norm=after_mlp))
 
     layers = tuple(layer(i, plain) for i, plain in enumerate(network.layers))
     return replace(plan, network=replace(network, layers=layers, cap=config.optional_number("final_logit_softcapping")))

@@ -1,6 +1,6 @@
 """GPT-2. Its matrices are stored [in, out], and `c_attn` holds all Q, then all K, then all V."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Linear, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, unembedding
 from pathalg.loading.settings import Settings
 
@@ -23,13 +23,13 @@ def read(config: Settings) -> Blueprint:
         weight = Param(f"{name}.weight", (d_in, d_out), lambda w: w.T[part])
         return Linear(weight, Param(f"{name}.bias", (d_out,), lambda b: b[part]))
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         scale = d_head**-0.5 if config.flag("scale_attn_weights", True) else 1.0
         scale /= i + 1 if config.flag("scale_attn_by_inverse_layer_idx") else 1
         q, k, v = (conv(f"h.{i}.attn.c_attn", d, 3 * d, slice(j * d, (j + 1) * d)) for j in range(3))
         o = conv(f"h.{i}.attn.c_proj", d, d)
         up, down = conv(f"h.{i}.mlp.c_fc", d, d_mlp), conv(f"h.{i}.mlp.c_proj", d_mlp, d)
-        return Layer(
+        return DecoderLayer(
             Attention(layer_norm(f"h.{i}.ln_1", d, eps), q, k, v, o, n_heads, d_head, scale),
             FeedForward(
                 layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")

@@ -1,6 +1,6 @@
 """GPT-Neo and TinyStories. Scores are not scaled, and local layers alternate with global ones."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Network
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.settings import Settings
 
@@ -20,10 +20,10 @@ def read(config: Settings) -> Blueprint:
     listed = config.over({"attention_layers": config.get("attention_layers", kinds)})
     windows = listed.windows("attention_layers", [False] * len(indices), config.size("window_size", 256))
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         q, k, v, o = (linear(f"h.{i}.attn.attention.{n}_proj", d, d, n == "out") for n in ("q", "k", "v", "out"))
         up, down = linear(f"h.{i}.mlp.c_fc", d_mlp, d, True), linear(f"h.{i}.mlp.c_proj", d, d_mlp, True)
-        return Layer(
+        return DecoderLayer(
             Attention(layer_norm(f"h.{i}.ln_1", d, eps), q, k, v, o, n_heads, d_head, 1.0, window=windows[i]),
             FeedForward(
                 layer_norm(f"h.{i}.ln_2", d, eps), up, down, config.activation("activation_function", "gelu_new")

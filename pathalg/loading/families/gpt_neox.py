@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia. Q, K and V are interleaved by head, and rotary positions turn part of each head."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Linear, Network
 from pathalg.loading.blueprint import Blueprint, Param, View, layer_norm, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import Settings
@@ -23,13 +23,13 @@ def read(config: Settings) -> Blueprint:
     def third(j: int) -> View:
         return lambda w: w.unflatten(0, (n_heads, 3, d_head))[:, j].flatten(0, 1)
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         at = f"layers.{i}"
         q, k, v = (linear(f"{at}.attention.query_key_value", 3 * d, d, bias, third(j)) for j in range(3))
         o = linear(f"{at}.attention.dense", d, d, bias)
         up, down = linear(f"{at}.mlp.dense_h_to_4h", d_mlp, d, True), linear(f"{at}.mlp.dense_4h_to_h", d, d_mlp, True)
         first, second = (layer_norm(f"{at}.{name}_layernorm", d, eps) for name in ("input", "post_attention"))
-        return Layer(
+        return DecoderLayer(
             Attention(first, q, k, v, o, n_heads, d_head, d_head**-0.5, turn),
             FeedForward(second, up, down, config.activation("hidden_act", "gelu")),
         )

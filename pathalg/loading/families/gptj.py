@@ -1,6 +1,6 @@
 """GPT-J. A parallel block with one norm, rotary positions on adjacent pairs, and a bias on the logits."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Network, RotarySettings
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Network, RotarySettings
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.families.gpt2 import ALIASES
 from pathalg.loading.rotary import frequencies
@@ -16,11 +16,11 @@ def read(config: Settings) -> Blueprint:
     width = config.with_defaults(rotary_dim=64).size("rotary_dim", d)
     turn = RotarySettings(frequencies(config, 10_000.0, width, d_head), adjacent=True)
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         norm = layer_norm(f"h.{i}.ln_1", d, eps)
         q, k, v, o = (linear(f"h.{i}.attn.{name}_proj", d, d, False) for name in ("q", "k", "v", "out"))
         up, down = linear(f"h.{i}.mlp.fc_in", d_mlp, d, True), linear(f"h.{i}.mlp.fc_out", d, d_mlp, True)
-        return Layer(
+        return DecoderLayer(
             Attention(norm, q, k, v, o, n_heads, d_head, d_head**-0.5, turn),
             FeedForward(norm, up, down, config.activation("activation_function", "gelu_new")),
         )

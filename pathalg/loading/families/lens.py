@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Linear, Network, Norm, RotarySettings
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Linear, Network, Norm, RotarySettings
 from pathalg.loading.blueprint import Blueprint, Param, View
 from pathalg.loading.rotary import frequencies
 from pathalg.loading.settings import MAX_D_HEAD, Settings
@@ -102,7 +102,7 @@ def read(config: Settings) -> Blueprint:
     attention_only = config.flag("attn_only")
     network = Network(
         Param("embed.W_E", (d_vocab, d)),
-        tuple(Layer(attention(i), None if attention_only else mlp(i)) for i in indices),
+        tuple(DecoderLayer(attention(i), None if attention_only else mlp(i)) for i in indices),
         norm("ln_final", kind.replace("LN", "RMS") if config.flag("final_rms") else kind),
         linear("unembed", "U", (d, d_vocab), lambda w: w.T),
         d,

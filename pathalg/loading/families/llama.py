@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Network, Norm
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Network, Norm
 from pathalg.loading.blueprint import Blueprint, Param, View, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import MAX_D_HEAD, Settings
@@ -26,7 +26,7 @@ def stack(
     d_vocab, n_ctx = config.size("vocab_size"), config.size("max_position_embeddings", most=2**40)
     turn = rotary(rope_settings(config), d_head, n_ctx, partial)
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         at = f"layers.{i}"
         counts = {"q": n_heads, "k": n_shared, "v": n_shared}
         q, k, v = (linear(f"{at}.self_attn.{p}_proj", n * d_head, d, p in biased) for p, n in counts.items())
@@ -35,7 +35,7 @@ def stack(
         down = linear(f"{at}.mlp.down_proj", d, d_mlp, "m" in biased)
         first, second = (rms_norm(config, f"{at}.{name}_layernorm", d, gain) for name in ("input", "post_attention"))
         attention = Attention(first, q, k, v, o, n_heads, d_head, d_head**-0.5, turn)
-        return Layer(attention, FeedForward(second, up, down, activation, gate))
+        return DecoderLayer(attention, FeedForward(second, up, down, activation, gate))
 
     embed = Param("embed_tokens.weight", (d_vocab, d))
     layers = tuple(map(layer, config.layers("num_hidden_layers", 32)))

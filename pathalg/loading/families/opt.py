@@ -1,6 +1,6 @@
 """OPT. Positions are stored from row 2 on, and a layer's `final_layer_norm` is its MLP's norm."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Network, Norm
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Network, Norm
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.settings import Settings
 
@@ -16,11 +16,11 @@ def read(config: Settings) -> Blueprint:
     def norm(name: str) -> Norm[Param]:
         return layer_norm(name, d, 1e-5) if config.flag("layer_norm_elementwise_affine", True) else Norm(1e-5, True)
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         at = f"layers.{i}"
         q, k, v, o = (linear(f"{at}.self_attn.{name}_proj", d, d, bias) for name in ("q", "k", "v", "out"))
         up, down = linear(f"{at}.fc1", d_mlp, d, bias), linear(f"{at}.fc2", d, d_mlp, bias)
-        return Layer(
+        return DecoderLayer(
             Attention(norm(f"{at}.self_attn_layer_norm"), q, k, v, o, n_heads, d_head, d_head**-0.5),
             FeedForward(norm(f"{at}.final_layer_norm"), up, down, config.activation("activation_function", "relu")),
         )

@@ -1,6 +1,6 @@
 """Phi-1, 1.5 and 2. A parallel block with one norm, rotary positions on part of each head, and biases throughout."""
 
-from pathalg.layers.network import Attention, FeedForward, Layer, Network
+from pathalg.layers.network import Attention, DecoderLayer, FeedForward, Network
 from pathalg.loading.blueprint import Blueprint, Param, layer_norm, linear, unembedding
 from pathalg.loading.rotary import rope_settings, rotary
 from pathalg.loading.settings import MAX_D_HEAD, Settings
@@ -15,14 +15,14 @@ def read(config: Settings) -> Blueprint:
     turn = rotary(rope_settings(config, partial_rotary_factor=0.5), d_head, n_ctx, partial=True)
     config.refuse("a LayerNorm on Q and K (qk_layernorm)", config.flag("qk_layernorm"))
 
-    def layer(i: int) -> Layer[Param]:
+    def layer(i: int) -> DecoderLayer[Param]:
         at = f"layers.{i}"
         norm = layer_norm(f"{at}.input_layernorm", d, eps)
         counts = {"q": n_heads, "k": n_shared, "v": n_shared}
         q, k, v = (linear(f"{at}.self_attn.{p}_proj", n * d_head, d, True) for p, n in counts.items())
         o = linear(f"{at}.self_attn.dense", d, n_heads * d_head, True)
         up, down = linear(f"{at}.mlp.fc1", d_mlp, d, True), linear(f"{at}.mlp.fc2", d, d_mlp, True)
-        return Layer(
+        return DecoderLayer(
             Attention(norm, q, k, v, o, n_heads, d_head, d_head**-0.5, turn),
             FeedForward(norm, up, down, config.activation("hidden_act", "gelu_new")),
         )

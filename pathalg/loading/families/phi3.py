@@ -4,7 +4,7 @@ Rotary positions may turn only part of each head, and any window holds for every
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from pathalg.layers.network import Layer, Linear
+from pathalg.layers.network import DecoderLayer, Linear
 from pathalg.loading.blueprint import Blueprint, Param, View, linear
 from pathalg.loading.families.llama import stack
 from pathalg.loading.rotary import rope_settings
@@ -33,12 +33,12 @@ def read(config: Settings) -> Blueprint:
     plan = stack(config, 1, "", config.activation("hidden_act", "silu"), partial=True)
     window = config.optional_size("sliding_window")
 
-    def layer(i: int, plain: Layer[Param]) -> Layer[Param]:
+    def layer(i: int, plain: DecoderLayer[Param]) -> DecoderLayer[Param]:
         attention, mlp = plain.attention, plain.mlp
         assert mlp is not None
         q, k, v = _fused(f"layers.{i}.self_attn.qkv_proj", attention.q, attention.k, attention.v)
         gate, up = _fused(f"layers.{i}.mlp.gate_up_proj", mlp.up, mlp.up)
-        return Layer(replace(attention, q=q, k=k, v=v, window=window), replace(mlp, gate=gate, up=up))
+        return DecoderLayer(replace(attention, q=q, k=k, v=v, window=window), replace(mlp, gate=gate, up=up))
 
     layers = tuple(layer(i, plain) for i, plain in enumerate(plan.network.layers))
     return replace(plan, network=replace(plan.network, layers=layers))
