@@ -11,6 +11,7 @@ from pathalg.layers.network import Linear
 from pathalg.model.examples import MEAN_TOKEN
 
 LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
+LEAST_WORK_FOR_ONEDNN = 2**22  # multiplications, in a product with no weights
 FEW_VECTORS = 8  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
 MAX_CONVERTED = 2**22  # weights converted at once: few enough to be used while they are still in cache
 
@@ -24,17 +25,33 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
         first, *others = zip(x.split(size, -1), weight.split(size, 1), strict=True)
         return sum((times(a, part.to(x)) for a, part in others), times(first[0], first[1].to(x)))
     # oneDNN is very slow on a matrix with gaps.
-    plain = x.dtype == torch.float32 and x.is_cpu and not x.requires_grad and x.numel()
     dense = weight.numel() >= LEAST_FOR_ONEDNN and (weight.is_contiguous() or weight.T.is_contiguous())
-    if plain and dense and torch.backends.mkldnn.enabled and _mkl_is_slow() and (product := _onednn()):
+    if dense and (product := _faster_product(x)):
         return product(x.reshape(-1, x.shape[-1]).contiguous(), weight, None, "none", [], "").view(*x.shape[:-1], -1)
-    if plain and dense and weight.is_contiguous() and x.numel() <= FEW_VECTORS * x.shape[-1]:
+    if dense and _is_plain(x) and weight.is_contiguous() and x.numel() <= FEW_VECTORS * x.shape[-1]:
         return (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
     return F.linear(x, weight)
 
 
+def dot_products(x: Tensor, y: Tensor) -> Tensor:
+    """x @ yᵀ, for two stacks of matrices that are not weights: [..., m, d] and [..., n, d]."""
+    if x.shape[-2:].numel() * y.shape[-2] < LEAST_WORK_FOR_ONEDNN or not (product := _faster_product(x)):
+        return x @ y.mT
+    pairs = zip(x.flatten(0, -3), y.flatten(0, -3), strict=True) if x.ndim > 2 else [(x, y)]
+    products = [product(a.contiguous(), b.contiguous(), None, "none", [], "") for a, b in pairs]
+    return torch.stack(products).view(*x.shape[:-1], -1)
+
+
 def affine(layer: Linear[Tensor], x: Tensor) -> Tensor:
     return times(x, layer.weight) if layer.bias is None else times(x, layer.weight).add_(layer.bias.to(x))
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.is_cpu and not x.requires_grad and x.numel() > 0
+
+
+def _faster_product(x: Tensor) -> Any:
+    return _onednn() if _is_plain(x) and torch.backends.mkldnn.enabled and _mkl_is_slow() else None
 
 
 @cache

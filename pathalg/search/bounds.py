@@ -14,6 +14,7 @@ from torch import Tensor
 from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions, needed
 from pathalg.layers.contract import LinearLayer
+from pathalg.layers.products import dot_products
 from pathalg.paths.lattice import DEAD
 
 MAX_PRODUCTS = 2**23  # held at once
@@ -94,10 +95,8 @@ class Bounds(ABC):
             here, own = states == state, rows[state]
             some = here.flatten(1).any(1).nonzero()[:, 0] if several else slice(None)
             parts = g[:, :, some].split(max(1, MAX_PRODUCTS // own[..., 0].numel()), 2)
-            sizes[some] += (
-                torch.cat([self.size((part @ own.mT).transpose(0, 1)) for part in parts], 2).transpose(0, 2)
-                * here[some]
-            )
+            bounds = torch.cat([self.size(dot_products(part, own).transpose(0, 1)) for part in parts], 2)
+            sizes[some] += bounds.transpose(0, 2) * here[some]
         return sizes / self.batch.n_rows  # values are means over rows
 
 

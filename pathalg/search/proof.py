@@ -10,6 +10,7 @@ from pathalg.engine.batch import Labels
 from pathalg.engine.transitions import Transitions, needed, route, skipped
 from pathalg.errors import PathalgError
 from pathalg.layers.contract import LinearLayer
+from pathalg.layers.products import dot_products
 from pathalg.paths.lattice import DEAD, State, sweep
 from pathalg.progress import counter
 from pathalg.search.bounds import Bounds, unbounded
@@ -132,9 +133,10 @@ def _gram(rows: Tensor) -> Tensor:
         return rows.mT @ rows
     gram = rows.new_empty(*rows.shape[:-2], d, d)
     for part, out in zip(rows.flatten(0, -3), gram.view(-1, d, d), strict=True):
+        columns = part.T.contiguous()
         for start in range(0, d, GRAM_BLOCK):
             stop = min(d, start + GRAM_BLOCK)
-            out[start:stop, :stop] = part[:, start:stop].T @ part[:, :stop]
+            out[start:stop, :stop] = dot_products(columns[start:stop], columns[:stop])
             out[:start, start:stop] = out[start:stop, :start].T
     return gram
 
