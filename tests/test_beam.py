@@ -67,3 +67,14 @@ def test_a_query_that_sees_one_key_lists_no_path():
     ranking = pa.rank(run, "through 0._:q@0,0._:k@0")
     assert len(ranking) == 0
     assert "Every path of the set is 0" in str(ranking)
+
+
+def test_a_pass_that_runs_a_little_over_the_limit_is_finished_without_a_beam(monkeypatch):
+    run, values = enumerated("gpt2/deep", "contrast")
+    assert not pa.rank(run, top=5).spread
+    monkeypatch.setattr(beam, "TOO_MANY", (1, 0))
+    monkeypatch.setattr(beam, "OVERRUN", 10**9)
+    monkeypatch.setattr("pathalg.search.search.FIRST_GUESS", 1e-3)  # so that one pass is enough
+    ranking = pa.rank(run, top=5)
+    assert (ranking.spread, beam_was_used(ranking)) == (True, False)
+    assert_top(ranking, values, 5)

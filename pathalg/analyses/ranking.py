@@ -111,6 +111,7 @@ class Ranking(RunResult):
         proven: Whether it is certain that no larger path was missed.
         bound: When proven, a size that no unlisted path exceeds.
         complete: False if the search stopped early.
+        spread: Whether the total is spread over so many small paths that a search is slow.
         pattern: The set.
         set_size: Its number of paths, not counting positions.
         rule: The rule's name.
@@ -140,6 +141,7 @@ class Ranking(RunResult):
     total: float
     bound: float | None
     complete: bool
+    spread: bool = False
     paths: list[PathRecord]
     by_row: list[dict[str, int | float]]
     places: list[int] | None = None
@@ -356,6 +358,7 @@ def rank(
         total=float(largest.totals.mean()),
         bound=unlisted if prove and largest.complete else None,
         complete=largest.complete,
+        spread=largest.spread or largest.by_beam,
         paths=_records(rows),
         by_row=[{"row": i} | {path: values[i] for path, values in columns.items()} for i in range(len(run.rows))],
         split=[f"{kind}{layer}" for kind, layer in sorted(chosen.graph.split)],

@@ -24,6 +24,7 @@ from pathalg.search.suffixes import Chosen, Frontier, Suffixes
 
 # Each of these is a number of suffixes, and so many more for each path that is asked for.
 TOO_MANY = 50_000, 300  # over all stages. From here on, the beam is the cheaper
+OVERRUN = 1.5  # of those, that a pass may take once it has begun, since what is left of it costs less than a beam
 BY_BOUND = 288, 2  # at each stage
 BY_PATH = 96, 2
 GROWTH = 1.75  # in a deep model, a pass outgrows the last by the ratio of their thresholds to this power
@@ -48,15 +49,15 @@ class BeamSearch(Search):
         if not self._too_many(expected):
             found = super().above(threshold, k)
             self.met |= found.values
-            if not self._too_many(self.reached):
-                return found
+            if not self._too_many(self.reached / OVERRUN):
+                return replace(found, spread=self._too_many(self.reached))
         self.frontiers = None
         self.leading = LeadingPrefixes(self.transitions, self.labels, self.n_prefixes)
         self.largest_chunk = self.capacity  # the beam compares all of a stage's suffixes at once
         self.led = self.roots.states.new_ones(len(self.roots), dtype=torch.bool)  # those that were kept by their path
         found = super().above(threshold if k is None else self.floor, k)
         values = sorted((self.met | found.values).items(), key=lambda item: -abs(item[1]))
-        return replace(found, values=dict(values), by_beam=True)
+        return replace(found, values=dict(values), by_beam=True, spread=True)
 
     def _count(self, base_and_each: tuple[int, int]) -> int:
         return base_and_each[0] + base_and_each[1] * (self.k or USUAL_TOP)
@@ -66,7 +67,7 @@ class BeamSearch(Search):
         return fits and self.leading is None and suffixes > self._count(TOO_MANY)
 
     def _spent(self) -> bool:
-        return super()._spent() or self._too_many(self.reached)
+        return super()._spent() or self._too_many(self.reached / OVERRUN)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()

@@ -89,6 +89,7 @@ class LargestMeans:
         self.threshold = 0.0  # no path outside `means` is larger
         self.complete = True
         self.by_beam = False  # in some batch, only the most promising suffixes were followed
+        self.spread = False  # as in `Found`, of the only batch
 
     def best(self) -> list[Path]:
         """The paths found, largest first. Ties are broken by the text, so that the order never depends on the
@@ -124,6 +125,7 @@ class LargestMeans:
         found = self._search(sketch).largest(self.k)
         self.totals, self.floor = sketch.totals.cpu().double(), found.floor
         self.threshold, self.complete, self.by_beam = found.threshold, found.complete, found.by_beam
+        self.spread = found.spread
         self._evaluate(found.values, found.exact)
 
     def _proposed(self, shares: list[range]) -> list[Path]:

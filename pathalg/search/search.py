@@ -47,6 +47,7 @@ class Found:
     complete: bool  # if not, the search ran into one of its limits
     exact: bool  # if not, suffixes were trimmed: values are only close, and some spare paths are listed
     by_beam: bool = False  # only the most promising suffixes were followed
+    spread: bool = False  # very many suffixes had to be followed, or would have had to but for a beam
 
 
 class Search:

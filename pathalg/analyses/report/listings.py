@@ -10,7 +10,7 @@ from functools import cache
 from itertools import islice
 
 from pathalg.analyses.explanation.result import Explanation, Group
-from pathalg.analyses.ranking import BY_BEAM, Ranked, Ranking
+from pathalg.analyses.ranking import Ranked, Ranking
 from pathalg.analyses.report.calls import Call
 from pathalg.analyses.report.places import Places
 from pathalg.engine.run import Run
@@ -31,9 +31,9 @@ class Listing:
 
 
 def is_thorough(ranking: Ranking | None) -> bool:
-    """A search that stopped early, or followed only a beam, may lack what a set's own search finds. It also shows that
-    searches of this run are slow, and that its single paths say little."""
-    return ranking is not None and ranking.complete and BY_BEAM not in ranking.question.notes
+    """A search that stopped early may lack what a set's own search finds. Where a total is spread, so may any, and
+    searches are slow, and single paths say little."""
+    return ranking is not None and ranking.complete and not ranking.spread
 
 
 class Listings:
