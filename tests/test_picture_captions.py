@@ -1,13 +1,16 @@
 """A picture that is saved stands alone, and fits a page."""
 
+import re
 import xml.etree.ElementTree as ET
 
 import pytest
+import shrunken
 import tiny
 import torch
 from conftest import program
 
 import pathalg as pa
+from pathalg.rendering.captions import plot_caption
 
 SHIP = "She saw the {} ship. It was a green"
 
@@ -44,3 +47,15 @@ def test_gpt2s_architecture_fits_a_page(pattern, tmp_path):
 
 def test_a_target_of_several_bytes_is_named_by_its_character():
     assert pa.trace("two-layer", "猫猫", "猫").question.target == '"猫"'
+
+
+def test_a_long_prompts_caption_starts_with_a_whole_word():
+    for pad in range(6):
+        prompt = "She saw the extraordinary ship. " * 5 + "a " * pad + "It was"
+        (shown,) = re.findall('"…(.*)"', plot_caption(pa.nodes(pa.trace("two-layer", prompt), top=1), "")[0])
+        assert prompt.endswith(shown)
+        assert shown.startswith(" ")
+
+
+def test_an_architecture_says_how_many_experts_a_mixture_has():
+    assert "m1: 6 experts" in pa.render(pa.load(shrunken.oracle("mixtral"))).source

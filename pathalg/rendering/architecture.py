@@ -9,6 +9,7 @@ import graphviz
 
 from pathalg.errors import PathalgError
 from pathalg.model.graph import lower
+from pathalg.model.kinds import MIXTURE
 from pathalg.model.nodes import Node
 from pathalg.paths.lattice import DEAD
 from pathalg.paths.selection import PathSet
@@ -119,19 +120,23 @@ class _Drawing:
     def stage(self, n: int, lit: Lit, layer: str) -> None:
         stage = self.graph.stages[n]
         nodes = dict.fromkeys(step.node for step in stage.steps)
+        is_mixture = any(node.kind == MIXTURE for node in (*nodes, *stage.sources)) and not any(
+            n.is_head for n in nodes
+        )
+        cell_width = self.cell_width * (3 if is_mixture else 1)
         boxes = [
             self._box(
-                f"{node.kind.letter}{layer}" + f".{node.index}" * (node.kind.numbers == 2),
+                self._name(node, layer, is_mixture),
                 _in_any_layer(node) in lit.crossed | lit.sources,
                 style.fill(node),
-                self.cell_width,
+                cell_width,
             )
             for node in (*nodes, *stage.sources)
         ]
         most = BOXES_IN_LOW_ROW + 1 if self.is_low else max(BOXES_IN_ROW, isqrt(2 * len(boxes)))  # and a bias
         across = ceil(len(boxes) / ceil(len(boxes) / most))
         rows = [boxes[i : i + across] for i in range(0, len(boxes), across)]
-        width, height = across * (self.cell_width + 3) + 5, len(rows) * (self.cell_height + 3) + 5
+        width, height = across * (cell_width + 3) + 5, len(rows) * (self.cell_height + 3) + 5
         fork = self.y + (13 if self.is_low else 30)
         join, x = fork + height + (-8 if self.is_low else STAGE_HEIGHT), GAP + width / 2
         turn = GAP if self.is_low else x  # a low row is read and written at its side
@@ -157,6 +162,12 @@ class _Drawing:
             self.dot.node(f"p{n}", f"<{small(entered, 12)}>", pos=f"{beside[0]:.0f},{beside[1]:.0f}!")
         self.line(f"w{n}", f"j{n}", written, arrow=True)
         self.y, self.last = join, f"j{n}"
+
+    def _name(self, node: Node, layer: str, with_experts: bool) -> str:
+        name, shape = f"{node.kind.letter}{layer}", self.graph.shape.layer_of(node)
+        if with_experts and node.kind == MIXTURE and shape is not None and shape.n_parts:
+            return f"{name}: {counted(shape.n_parts, 'expert')}"
+        return name + f".{node.index}" * (node.kind.numbers == 2)
 
     def line(self, tail: str, head: str, lit: bool, arrow: bool = False) -> None:
         colour = style.UNSIGNED if lit else style.FAINT if self.highlight else style.MUTED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
@@ -53,9 +54,10 @@ def plot_caption(result: object, label: str) -> list[str]:
 
 def _inputs(question: Question) -> list[str]:
     def shortened(run: str) -> str:
-        """A long prompt keeps its end, which is what the model continues."""
+        """A long prompt keeps its end, which is what the model continues, from the start of a word."""
         text = as_typed(question.own_tokens(run))
-        return quoted(text if len(text) <= LONGEST_PROMPT else "…" + text[-LONGEST_PROMPT:])
+        end = re.sub(r"^\S{1,30}(?=\s)", "", text[-LONGEST_PROMPT:])
+        return quoted(text if len(text) <= LONGEST_PROMPT else f"…{end}")
 
     mean = f", mean of {question.rows:,} rows such as" if question.rows > 1 else ""
     lines = [f"{visible(question.model)}{mean}: {shortened('prompt')}"]
