@@ -1,5 +1,6 @@
 """The cues of one prompt: blank its words, try swaps of those that matter most, and choose among them."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from pathalg.questions.spelling import Spelling
 TOKENS_BLANKED, FEWEST_BLANKINGS = 2048, 8
 TOKENS_SWAPPED, FEWEST_SWAPS, MOST_SWAPS = 2048, 14, 32
 OWN_WORDS = 0.25  # what a reply's own words count for, beside the prompt's
+CLOSE_KIN = 0.3  # the cosine between answers such as " Paris" and " Berlin"
 FIRST_TRIES = 3  # swaps of each word, before the rest go to those that show promise
 
 
@@ -30,11 +32,14 @@ class Tested:
 
     @property
     def merit(self) -> float:
-        """Its drop, discounted if its best swap strains the prompt or brings no rival, or if it is the last word,
-        on which any prediction rests."""
+        """The geometric mean of its drops when it is blanked and when it is swapped, since blanking also disturbs what
+        a word does not say. That is discounted if its best swap strains the prompt or brings no rival, and if it is
+        the last word, on which any prediction rests: most of all if its swaps bring nothing like the target."""
         swap = max(self.swaps, key=lambda trial: trial.merit)
-        discount = (1 + max(0.0, swap.strain) / SLIGHT_STRAIN) * (1 if swap.followed else 2)
-        return max(self.drop, 0.1) * (RIVALS_SHARE + swap.rivals) / discount
+        discount = 1 + max(0.0, swap.strain) / SLIGHT_STRAIN
+        if not swap.followed:
+            discount *= 2 if max(trial.kinship for trial in self.swaps) >= CLOSE_KIN else 6
+        return math.sqrt(max(self.drop, 0.1) * swap.drop) * (RIVALS_SHARE + swap.rivals) / discount
 
 
 class Search:
