@@ -121,8 +121,7 @@ class Candidates:
         for draft in sorted(drafts, key=lambda draft: -draft.promise):
             swap = draft.ids[draft.word.spans[0].start :]
             text = self.spelling.text(swap)
-            is_cut_short = len(text.rpartition(" ")[2]) == 1 < len(draft.word.text.rpartition(" ")[2]) and len(swap) > 1
-            if self.spelling.is_usual(swap) and key_of(text) != draft.word.key and not is_cut_short:
+            if self.spelling.is_usual(swap) and key_of(text) != draft.word.key and not _is_cut_short(text, draft.word):
                 swaps[draft.word].append(swap)
         return swaps
 
@@ -168,7 +167,7 @@ class Candidates:
         texts = (self.spelling.text(ids) for ids in sorted(found, key=lambda ids: abs(len(ids) - len(span))))
         prompt = self.spelling.text(self.ids).casefold()
         new = (one for one in texts if (" " in one.strip()) == (" " in text) and key_of(one) not in prompt)
-        return [self.spelling.ids(_like(word.text, word.text, one)) for one in new]
+        return [self.spelling.ids(_like(word.text, word.text, one)) for one in new if not _is_cut_short(one, word)]
 
     def placed(self, word: Word, swap: Ids) -> tuple[Ids, list[range]]:
         """The prompt with the swap at each of the word's places, spaced and capitalised as the word is there; and
@@ -186,6 +185,11 @@ class Candidates:
             spans.append(range(len(ids), len(ids) + len(new)))
             ids, done = ids + new, span.stop
         return ids + self.ids[done:], spans
+
+
+def _is_cut_short(swap: str, word: Word) -> bool:
+    """Whether a name ends in an initial, as "Robert A" does, where the word does not."""
+    return len(swap.split()) > 1 and len(swap.split()[-1]) == 1 < len(word.text.split()[-1])
 
 
 def _like(occurrence: str, first: str, swap: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pathalg.engine.cues.scoring import Scorer
 from pathalg.engine.cues.shortlist import shares, shortlist
-from pathalg.engine.cues.swaps import KEPT, RIVALS_SHARE, SLIGHT_STRAIN, Swapper, Trial, best
+from pathalg.engine.cues.swaps import CLOSE_KIN, KEPT, RIVALS_SHARE, SLIGHT_STRAIN, Swapper, Trial, best
 from pathalg.engine.cues.words import Word, blanked, key_of, words_in
 from pathalg.questions.spelling import Spelling
 
@@ -14,7 +14,7 @@ from pathalg.questions.spelling import Spelling
 TOKENS_BLANKED, FEWEST_BLANKINGS = 2048, 8
 TOKENS_SWAPPED, FEWEST_SWAPS, MOST_SWAPS = 2048, 14, 32
 OWN_WORDS = 0.25  # what a reply's own words count for, beside the prompt's
-CLOSE_KIN = 0.3  # the cosine between answers such as " Paris" and " Berlin"
+LEAST_MERIT = 0.1  # beside the best cue's, for one to be listed
 FIRST_TRIES = 3  # swaps of each word, before the rest go to those that show promise
 
 
@@ -69,20 +69,39 @@ class Search:
         width = round(0.6 * tries / FIRST_TRIES)
         ranked = sorted(self.drops, key=lambda word: -self.drops[word] * self.weight(word))
         first, reserve = ranked[:width], ranked[width : 2 * width]
+        if tries > FEWEST_SWAPS:  # that a name is repeated may matter much, though a blank in its place does not
+            first += [word for word in ranked[width:] if self._repeats_a_name(word)][:1]
+            reserve = [word for word in reserve if word not in first]
         self._blank([word for word in named if word not in self.drops], swapper.own.score)
         swapper.attempt(first, FIRST_TRIES)
         lacking = [word for word in first if _shows_promise(swapper.trials[word])][: width // 2]
         swapper.attempt(lacking, (tries - FIRST_TRIES * width) // max(1, len(lacking)))
-        if not any(trial.is_natural for trials in swapper.trials.values() for trial in trials):
+        if not any(trial.is_telling for trials in swapper.trials.values() for trial in trials):
             # An answer that is the model's default, such as "he", survives the blanking of its cue, but not a swap.
-            swapper.attempt([*first[:2], *reserve], 1 if tries == FEWEST_SWAPS else 2 * FIRST_TRIES)
+            for count in (1,) if tries == FEWEST_SWAPS else (FIRST_TRIES, FIRST_TRIES):
+                hopeful = [word for word in first if _shows_promise(swapper.trials[word])]
+                swapper.attempt([*hopeful, *reserve][: width + 2], count)
         if not any(trial.is_natural for word in named for trial in swapper.trials[word]):
             swapper.attempt(named, 4 * FIRST_TRIES)
+        if tries > FEWEST_SWAPS:  # the mean over several swaps says less of any one of them
+            found = sorted(self._tested(swapper), key=lambda one: -one.merit)
+            swapper.attempt([one.word for one in found[:2] if len(one.swaps) < KEPT], 2 * FIRST_TRIES)
         self.n_trials = sum(map(len, swapper.trials.values()))
-        tested = [Tested(word, self.drops[word], best(trials)) for word, trials in swapper.trials.items()]
+        tested = self._tested(swapper)
         natural = any(one.is_natural for one in tested)
-        listed = [one for one in tested if one.swaps and (one.is_natural or not natural or one.word in named)]
+        fit = [one for one in tested if one.is_natural or not natural]
+        least = LEAST_MERIT * max((one.merit for one in fit), default=0.0)
+        listed = [one for one in tested if (one in fit and one.merit >= least) or one.word in named]
         return sorted(listed, key=lambda one: -one.drop)
+
+    def _repeats_a_name(self, word: Word) -> bool:
+        earlier = (other for other in self.words if other.positions[0] < word.positions[0])
+        return word.text.istitle() and any(other.text.strip() == word.text.strip() for other in earlier)
+
+    def _tested(self, swapper: Swapper) -> list[Tested]:
+        """The words that have swaps so far."""
+        every = (Tested(word, self.drops[word], best(trials)) for word, trials in swapper.trials.items())
+        return [one for one in every if one.swaps]
 
     def weight(self, word: Word) -> float:
         """A token of a reply is asked about for what it takes from the prompt, more than from the reply so far."""

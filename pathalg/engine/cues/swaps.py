@@ -17,7 +17,9 @@ WINDOW = 6  # tokens after a swap, whose likelihood shows whether it fits
 SLIGHT_STRAIN, MOST_STRAIN = 3.0, 8.0  # nats
 RIVALS = 10  # top tokens, among which rivals of the target are sought
 KINSHIP = 0.1  # the least cosine between a plain word and its rival
+CLOSE_KIN = 0.3  # the cosine between answers such as " Paris" and " Berlin"
 RIVALS_SHARE = 0.3  # of those tokens' probability, for the swap to count as bringing a rival
+MOST_RIVALS = 0.7  # the same, for it to bring little else
 FELLOWS = 8  # words that the model is asked for, which take two tries in three
 KEPT, MERIT_RANGE = 4, 4.0  # swaps of one word, and how far in merit they may be from the best
 
@@ -41,6 +43,11 @@ class Trial:
         """A swap that only breaks the grammar changes the answer too, but to another kind of word."""
         limit = MOST_STRAIN if self.rivals >= RIVALS_SHARE else SLIGHT_STRAIN if self.followed else -float("inf")
         return self.changes_answer and self.strain <= limit
+
+    @property
+    def is_telling(self) -> bool:
+        """It is natural, and leaves no doubt that the model still answers the same question."""
+        return self.is_natural and self.followed and (self.kinship >= CLOSE_KIN or self.rivals >= MOST_RIVALS)
 
     @property
     def merit(self) -> float:
