@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 import pathalg as pa
 from pathalg.cli.main import main
@@ -64,6 +63,8 @@ def cli(capsys, monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def tab():
     """A Chromium tab for all of a file's tests, since opening it takes longer than most of them."""
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=program("chromium", "chromium-browser", "google-chrome"))
         yield chromium.new_context(offline=True, permissions=["clipboard-read"]).new_page()

@@ -207,3 +207,13 @@ def test_gpt2_swaps_a_name_whole_and_only_for_those_that_change_the_answer():
     assert all("Jordan" not in swap.text and swap.prediction != " basketball" for swap in cue.swaps)
     cue = chosen(found_in("So Sarah is a really great friend, isn't"))
     assert (cue.text, {swap.prediction for swap in cue.swaps}) == (" Sarah", {" he"})
+
+
+@pytest.mark.xdist_group("hub")
+def test_a_first_word_that_is_in_pieces_for_want_of_a_space_is_swapped_for_whole_words():
+    model = hub_model("gpt2")
+    encode = model.need_tokenizer().encode
+    assert (len(encode("Portugal")), len(encode(" Portugal"))) == (2, 1)
+    cue = chosen(pa.cues(pa.trace(model, "Portugal is a country whose capital is the city of", " Lisbon")))
+    assert cue.text == "Portugal"
+    assert all(len(encode(" " + swap.text)) == 1 for swap in cue.swaps)

@@ -217,3 +217,12 @@ def test_the_text_side_of_a_model_whose_other_parts_cannot_be_built(tmp_path):
     save_file(state, tmp_path / "model.safetensors")
     transformers.Gemma3nConfig(text_config=module.config.to_dict()).save_pretrained(tmp_path)
     assert pa.evaluate(traced(pa.load(tmp_path))) == pytest.approx(own(module, IDS) - own(module, OTHER), abs=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "openai-gpt"])
+def test_all_paths_decode_to_the_change_in_transformers_logits(kind):
+    logits = shrunken.oracle(kind)(torch.tensor([IDS, OTHER]), use_cache=False).logits[:, -1]
+    change = (logits[0] - logits[1]) - (logits[0] - logits[1]).mean()
+    raised = pa.decode(traced(derived(kind)), top=4).raises
+    assert [token["id"] for token in raised] == change.topk(4).indices.tolist()
+    assert [token["value"] for token in raised] == pytest.approx(change.topk(4).values.tolist(), abs=2e-5)

@@ -1,6 +1,7 @@
 """What a model writes: generating it, what each token rests on, and how an effect divides among its tokens."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -165,3 +166,14 @@ def test_the_command_generates_and_explains_the_token_that_is_named(cli):
     assert [(row["token"], row["chosen"]) for row in explained["reply"]] == [("B", False), ("C", True), ("D", False)]
     assert explained["tokens"] == ["<bos>", *"ABCDAB"]
     assert next(cue["positions"] for cue in explained["cues"] if cue["chosen"]) == [3]
+
+
+def test_the_hint_for_another_cue_keeps_to_the_same_token():
+    run = pa.trace("two-layer", "She saw the green ship. It was a green", generate=4)
+    found = pa.cues(run)
+    text = " ".join(str(found).split())
+    ((cue, token),) = re.findall(r'give --cue "(.*?)" --token "(.*?)"', text)
+    again = pa.cues(pa.trace("two-layer", "She saw the green ship. It was a green", generate=4, token=token), cue=cue)
+    assert again.question.tokens == found.question.tokens
+    assert again.question.target == found.question.target
+    assert chosen(again).positions != chosen(found).positions
