@@ -174,6 +174,7 @@ def test_first_layers_whose_values_cancel_count_as_the_embedding(target, tmp_pat
     assert not re.search(r"(^|,)(m0|0\.\d)[^,]*@changed", named)
     explanation.save(tmp_path / "a.json")
     assert "layer 0 counts as part of the embedding" in pa.read(tmp_path / "a.json").summary
+    assert "layer 0 counts" in pa.render(explanation).source
 
 
 def test_first_layers_that_truly_go_against_the_effect_stay_in_the_account():

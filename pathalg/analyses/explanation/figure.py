@@ -6,6 +6,7 @@ import graphviz
 
 from pathalg.analyses.explanation.result import Explanation, Group
 from pathalg.analyses.explanation.starts import PROMPT
+from pathalg.analyses.explanation.wording import first_layers
 from pathalg.questions.question import Question
 from pathalg.rendering.captions import question_caption
 from pathalg.rendering.groups import NARROW_LETTERS, Arrow, Box, bare, draw
@@ -64,6 +65,8 @@ def figure(
     changed = [slot for slot, (ours, theirs) in enumerate(pairs) if ours != theirs]
     output = as_typed([question.target + (f" vs {question.versus}" if question.versus else "")]) or question.measure
     lines = [*question_caption(question, explanation.total), *WARNINGS.get(explanation.verdict, [])]
+    if explanation.embedding_layers:
+        lines.append(f"Where the prompts differ, {first_layers(explanation.embedding_layers)}.")
     if explanation.within is not None and explanation.has_shares:
         restored = "" if explanation.faithfulness is None else f", and {explanation.faithfulness:.0%} when patched"
         lines.append(f"with no other heads: {explanation.within / explanation.total:.0%} of that{restored}")

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 LINES, COLUMNS = 40, 100  # one screen
 MEMBERS_SHOWN, LOOKS_SHOWN = 16, 3
 FEW_MEMBERS = 6
-SIZES = ((3, 8), (2, 8), (1, 8), (1, 5), (1, 3), (0, 3))  # lines about each group's attention, and routes
+# Lines about each group's attention, and routes. With None, nothing is said of what a group does.
+SIZES = ((3, 8), (2, 8), (1, 8), (1, 5), (1, 3), (0, 3), (None, 3))
 MUCH = 0.2  # of the effect, for what lies outside the groups to be described unasked
 LONGEST_HEADING = 2 * COLUMNS - 15  # characters, which fold into two lines
 
@@ -35,7 +36,7 @@ def screen(explanation: Explanation) -> str:
     return text
 
 
-def tables(explanation: Explanation, looks: int = LOOKS_SHOWN, routes: int | None = None) -> list[Table]:
+def tables(explanation: Explanation, looks: int | None = LOOKS_SHOWN, routes: int | None = None) -> list[Table]:
     question = explanation.question
     heading = question.lines(_effect(explanation), explanation.total)
     if (question.rows == 1 or question.has_one_prompt) and question.target == quoted(
@@ -122,7 +123,7 @@ def _sized(explanation: Explanation, value: float | None) -> Formatted | float |
     return value if value is None or not explanation.has_shares else Formatted(percent(value / explanation.total))
 
 
-def _group_rows(explanation: Explanation, looks: int, members: int, both_patches: bool = False) -> list[Record]:
+def _group_rows(explanation: Explanation, looks: int | None, members: int, both_patches: bool = False) -> list[Record]:
     rows = []
     for group in explanation.groups:
         figures = {"share" if explanation.has_shares else "value": group.value, "patched": group.patched}
@@ -131,7 +132,8 @@ def _group_rows(explanation: Explanation, looks: int, members: int, both_patches
         first = {"group": group.name} | {title: _sized(explanation, value) for title, value in figures.items()}
         listed = few(group.members, members)
         rows.append(first | {"what it is": f"{group.description}: {listed}" if listed else group.description})
-        rows += [dict.fromkeys(first) | {"what it is": f"- {line}"} for line in what_it_does(group, looks)]
+        if looks is not None:
+            rows += [dict.fromkeys(first) | {"what it is": f"- {line}"} for line in what_it_does(group, looks)]
     return rows
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from pathalg.analyses.explanation import starts, verdict
-from pathalg.analyses.explanation.wording import joined, percent
+from pathalg.analyses.explanation.wording import first_layers, joined, percent
 from pathalg.model.kinds import MLP
 from pathalg.questions.question import Question
 from pathalg.text import as_typed, quoted, unbroken, unbroken_quotes, visible
@@ -124,8 +124,7 @@ def _set_aside(explanation: Explanation) -> list[str]:
     cancel = f"{values} only cancel: they are patched at {percent(group['patched'] / total)}"
     if not layers:
         return [f"{cancel}, and left out of the groups."]
-    first = f"layers 0 to {layers - 1} count" if layers > 1 else "layer 0 counts"
-    return [f"{cancel}. So where the prompts differ, {first} as part of the embedding, untested and in no group."]
+    return [f"{cancel}. So where the prompts differ, {first_layers(layers)}, untested."]
 
 
 def _some(members: Sequence[str]) -> str:
