@@ -217,3 +217,11 @@ def test_a_first_word_that_is_in_pieces_for_want_of_a_space_is_swapped_for_whole
     cue = chosen(pa.cues(pa.trace(model, "Portugal is a country whose capital is the city of", " Lisbon")))
     assert cue.text == "Portugal"
     assert all(len(encode(" " + swap.text)) == 1 for swap in cue.swaps)
+
+
+@pytest.mark.xdist_group("hub")
+def test_of_a_name_that_the_model_is_to_finish_only_the_rest_is_swapped():
+    prompt = "Our team is called the Red Foxes. Last night the Red"
+    cue = chosen(pa.cues(pa.trace(hub_model("gpt2"), prompt)))
+    assert cue.text == " Foxes"
+    assert all(swap.prediction == swap.text for swap in cue.swaps)

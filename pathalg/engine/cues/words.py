@@ -62,10 +62,15 @@ def words_in(ids: Ids, fixed: Collection[int], spelling: Spelling, probability: 
 
 
 def _with_names(words: Sequence[Word], ids: Ids, spelling: Spelling, probability: Probability) -> list[Word]:
-    """Capitalised words in a row are one name, unless the first is a common word that only starts the sentence."""
+    """Capitalised words in a row are one name, unless the first is a common word that only starts the sentence.
+
+    If the prompt ends with the start of a name, the model is to finish it. The rest is then a word of its own, since
+    swapping the start too would leave nothing to finish."""
 
     def continues_name(before: Word | None, first: Word, second: Word) -> bool:
         if not (_adjacent(first, second) and second.text[0] == " " and _capitalised(first) and _capitalised(second)):
+            return False
+        if first.key.split()[-1] == words[-1].key:
             return False
         is_known = key_of(first.text + second.text) in {word.key for word in named}
         if (
