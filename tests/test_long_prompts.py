@@ -1,9 +1,13 @@
 """Attention is worked out a band of queries at a time. Bands of three make a short prompt take a long one's course."""
 
+import gc
+import weakref
+
 import pytest
 import tiny
 
 import pathalg as pa
+from pathalg.engine.batch import Batch
 
 PAIRS = {
     "equal": ([5, 9, 3, 7, 1, 4, 8, 2], [5, 9, 6, 7, 1, 3, 8, 2]),
@@ -59,3 +63,19 @@ def test_a_row_whose_maps_would_pass_the_budget_keeps_only_the_inputs_of_its_lay
     roomy, tight = (pa.trace(tiny.model("gpt2"), prompt, 3, 4, baseline, memory=size) for size in (4, 1e-5))
     assert [next(run.executor.batches()).rebuilds for run in (roomy, tight)] == [0, 4]
     assert pa.evaluate(tight, "through 0.0") == pytest.approx(pa.evaluate(roomy, "through 0.0"))
+
+
+def test_an_explanation_of_many_batches_holds_only_those_that_the_budget_has_room_for(monkeypatch):
+    made, alive, build = [], [], Batch.__init__
+
+    def counted(batch, *arguments):
+        gc.collect()
+        alive.append(sum(one() is not None for one in made))
+        made.append(weakref.ref(batch))
+        build(batch, *arguments)
+
+    monkeypatch.setattr(Batch, "__init__", counted)
+    prompt, baseline = PAIRS["equal"]
+    pa.explain(pa.trace(tiny.model("gpt2"), [prompt] * 5, [3, 5, 6, 7, 8], 4, [baseline] * 5, memory=1e-4), groups=1)
+    assert len(made) > 10
+    assert max(alive) <= 2  # the first, which is always kept, and the one just worked on

@@ -107,6 +107,9 @@ class Executor:
             self._kept_bytes += size
         return batch
 
+    def keeps(self, batch: Batch) -> bool:
+        return batch in self._kept.values()
+
     def shares(self, vectors: int = 0, all_slots: bool = False) -> list[range]:
         """This rank's rows, cut into batches."""
         need = self.largest_row(vectors, all_slots)  # of any rank's rows, so that all ranks refuse together

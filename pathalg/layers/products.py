@@ -34,7 +34,7 @@ def times(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def dot_products(x: Tensor, y: Tensor) -> Tensor:
-    """x @ yᵀ, for two stacks of matrices that are not weights: [..., m, d] and [..., n, d]."""
+    """x @ yᵀ, for two equal stacks of matrices that are not weights: [..., m, d] and [..., n, d]."""
     if x.shape[-2:].numel() * y.shape[-2] < LEAST_WORK_FOR_ONEDNN or not (product := _faster_product(x)):
         return x @ y.mT
     pairs = zip(x.flatten(0, -3), y.flatten(0, -3), strict=True) if x.ndim > 2 else [(x, y)]

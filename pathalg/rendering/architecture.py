@@ -120,9 +120,8 @@ class _Drawing:
     def stage(self, n: int, lit: Lit, layer: str) -> None:
         stage = self.graph.stages[n]
         nodes = dict.fromkeys(step.node for step in stage.steps)
-        is_mixture = any(node.kind == MIXTURE for node in (*nodes, *stage.sources)) and not any(
-            n.is_head for n in nodes
-        )
+        has_mixture = any(node.kind == MIXTURE for node in (*nodes, *stage.sources))
+        is_mixture = has_mixture and not any(node.is_head for node in nodes)  # beside heads there is no room to say so
         cell_width = self.cell_width * (3 if is_mixture else 1)
         boxes = [
             self._box(

@@ -1,7 +1,5 @@
 """An explanation's first pass over the model: what passes each node, and what each head writes to the logits itself."""
 
-from weakref import WeakKeyDictionary
-
 import torch
 from torch import Tensor
 
@@ -39,11 +37,8 @@ class AllPaths(Covectors):
         self.covectors: dict[int, Tensor] = {}
         self.starts: list[tuple[Sources, Tensor]] = []
         self.first_read = int(batch.readout(batch.measure).slot.min())
-        self._prefixes, self._stages, self._maps = (
-            AllPrefixes(transitions),
-            transitions.lattice.stages,
-            transitions.maps,
-        )
+        self._prefixes = AllPrefixes(transitions)
+        self._stages, self._maps = transitions.lattice.stages, transitions.maps
         self._kept: dict[tuple[LinearLayer, str], Tensor] = {}
         self._first_kept = max(0, min(self.first_read, batch.width - LAST_POSITIONS))
         self._direct = batch.covector[None]  # as the skips alone bring it down
@@ -86,8 +81,8 @@ class Survey:
     """
 
     def __init__(self, run: Run, everything: PathSet, resolution: Resolution) -> None:
-        self.everything = everything
-        self._kept: WeakKeyDictionary[Batch, AllPaths] = WeakKeyDictionary()
+        self.everything, self._executor = everything, run.executor
+        self._kept: dict[Batch, AllPaths] = {}
         self._through, self._writes = NodeSums(), NodeSums()
         binding, graph = Binding(everything, resolution.templates), everything.graph
         self.vectors = (12 if graph.split else 3) * len(graph.stages)  # that `all_paths` holds at each position
@@ -100,10 +95,11 @@ class Survey:
         self.writes = NodeValues(gathered(run, self._writes), len(run.rows))
 
     def all_paths(self, transitions: Transitions) -> AllPaths:
-        """Kept for as long as the batch is."""
-        if transitions.batch not in self._kept:
-            self._kept[transitions.batch] = AllPaths(transitions)
-        return self._kept[transitions.batch]
+        """Kept only for the batches that the executor keeps, since the others would pass the memory budget."""
+        found = self._kept.get(transitions.batch) or AllPaths(transitions)
+        if self._executor.keeps(transitions.batch):
+            self._kept[transitions.batch] = found
+        return found
 
     def _add(self, transitions: Transitions, labels: Labels) -> Tensor:
         batch, found = transitions.batch, self.all_paths(transitions)
