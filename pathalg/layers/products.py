@@ -11,7 +11,7 @@ from pathalg.layers.network import Linear
 from pathalg.model.examples import MEAN_TOKEN
 
 LEAST_FOR_ONEDNN = 2**18  # weights; below it, choosing a kernel costs more than the product
-LEAST_WORK_FOR_ONEDNN = 2**22  # multiplications, in a product with no weights
+LEAST_WORK_FOR_ONEDNN = 2**26  # multiplications, in a product with no weights, whose shape is new each time
 FEW_VECTORS = 8  # so few are multiplied twice as fast as columns, since the weights are then not rearranged
 MAX_CONVERTED = 2**22  # weights converted at once: few enough to be used while they are still in cache
 
